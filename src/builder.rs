@@ -1,0 +1,237 @@
+//! The options that every protocol has.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+
+use crate::engine::{Capacity, Engine, Lifetimes, Protocol, Settings};
+use crate::origin::Backoff;
+use crate::{ConfigError, StampedeGuardLayer};
+
+pub(crate) const DEFAULT_BYTES: usize = 256 << 20;
+
+/// Builds a [`StampedeGuardLayer`].
+///
+/// Any duration may be [`Duration::MAX`], which means forever.
+#[must_use = "a builder does nothing until `build` is called"]
+pub struct Builder<T> {
+    pub(crate) target: T,
+    pub(crate) lifetimes: Lifetimes,
+    settings: Settings,
+    capacity: Option<usize>,
+    error: Option<ConfigError>,
+}
+
+/// What [`StampedeGuardLayer::derive`] builds: a layer over an existing store.
+pub struct Derived<P: Protocol>(Arc<Engine<P>>);
+
+/// A protocol that a new store can be built for.
+pub trait Configure: Protocol {
+    /// What the user's `capacity` measures, and its default.
+    #[doc(hidden)]
+    fn capacity(&mut self, chosen: Option<usize>) -> Result<Capacity, ConfigError>;
+}
+
+impl<T> Builder<T> {
+    pub(crate) fn new(target: T) -> Self {
+        let (lifetimes, settings) = Default::default();
+        Self { target, lifetimes, settings, capacity: None, error: None }
+    }
+
+    /// Keeps the first problem for `build` to report.
+    pub(crate) fn reject(&mut self, option: &'static str, problem: impl fmt::Display) {
+        self.error.get_or_insert_with(|| ConfigError::new(option, problem));
+    }
+
+    /// How long a response that states no lifetime of its own stays fresh.
+    ///
+    /// Without it, concurrent requests still collapse, and only responses that state a lifetime
+    /// are kept.
+    pub fn ttl(mut self, ttl: Duration) -> Self {
+        self.lifetimes.ttl = Some(ttl);
+        self
+    }
+
+    /// Spreads expiries, so that entries filled together are not refreshed together.
+    ///
+    /// Each entry gets up to this fraction of `ttl` added. A lifetime that the response states is
+    /// never stretched: its refresh comes up to this fraction earlier. From 0 to 1; default 0.2.
+    pub fn jitter(mut self, fraction: f64) -> Self {
+        if !(0.0..=1.0).contains(&fraction) {
+            self.reject("jitter", format_args!("{fraction} is not a fraction from 0 to 1"));
+        }
+        self.lifetimes.jitter = fraction;
+        self
+    }
+
+    /// How eagerly busy entries refresh before they expire: XFetch's beta.
+    ///
+    /// The head start grows with `beta`, the entry's traffic and the time that its last call took.
+    /// It never reaches into the first half of a lifetime. 0 turns it off; default 1.
+    pub fn early_refresh(mut self, beta: f64) -> Self {
+        if !(0.0..f64::INFINITY).contains(&beta) {
+            self.reject(
+                "early_refresh",
+                format_args!("beta {beta} is not a finite number from 0 up"),
+            );
+        }
+        self.lifetimes.early_refresh = beta;
+        self
+    }
+
+    /// How long past its lifetime an entry is still served while one call refreshes it.
+    ///
+    /// The default is one `ttl`, and nothing for a response that states its own lifetime. A
+    /// response's own directives outrank this.
+    pub fn stale_while_revalidate(mut self, window: Duration) -> Self {
+        self.lifetimes.stale_while_revalidate = Some(window);
+        self
+    }
+
+    /// How long past its lifetime an entry is served in place of a failure or an overdue call.
+    ///
+    /// Off by default. A response's own directives outrank this.
+    pub fn stale_if_error(mut self, window: Duration) -> Self {
+        self.lifetimes.stale_if_error = Some(window);
+        self
+    }
+}
+
+impl<P: Configure> Builder<P> {
+    /// The size of the store, past which little-used entries are evicted.
+    ///
+    /// For HTTP, and for `keyed` with a weigher, it is in bytes and 256 MiB by default. For `keyed`
+    /// without one it is in entries, 100,000 by default.
+    pub fn capacity(mut self, capacity: usize) -> Self {
+        if capacity == 0 {
+            self.reject("capacity", "it must be above zero; to keep nothing, leave out `ttl`");
+        }
+        self.capacity = Some(capacity);
+        self
+    }
+
+    /// How long requests wait for a call before one of them makes another. Default 30 s.
+    ///
+    /// The first good answer serves all. No call is cut while someone awaits it; for that, put a
+    /// timeout layer inside the guard.
+    pub fn fill_timeout(mut self, timeout: Duration) -> Self {
+        if timeout.is_zero() {
+            self.reject("fill_timeout", "it must be above zero, or every request would call");
+        }
+        self.settings.fill_timeout = timeout;
+        self
+    }
+
+    /// How many calls may run with nobody waiting for them. Default 64.
+    ///
+    /// Past that, refreshes are put off and calls whose callers have all left are dropped.
+    pub fn max_background(mut self, calls: usize) -> Self {
+        self.settings.max_background = calls;
+        self
+    }
+
+    /// The pause after a failed refresh of a key: `first`, doubling to `longest`, with jitter.
+    /// Default 250 ms to 30 s.
+    pub fn backoff(mut self, first: Duration, longest: Duration) -> Self {
+        if first > longest {
+            self.reject(
+                "backoff",
+                format_args!("the first pause, {first:?}, is over the longest, {longest:?}"),
+            );
+        }
+        self.settings.backoff = Backoff { first, longest };
+        self
+    }
+
+    /// Carries context, such as task-locals, from a request into the call that it starts.
+    ///
+    /// Calls outlive their callers, so they run in tasks of their own. `wrap` runs in the caller
+    /// and returns the future for that task. The tracing span is carried without this.
+    ///
+    /// ```
+    /// # use tower_stampede::StampedeGuardLayer;
+    /// tokio::task_local!(static REQUEST_ID: u64);
+    ///
+    /// let guard = StampedeGuardLayer::keyed(|id: &u32| Some(*id))
+    ///     .carry_context(|call| REQUEST_ID.scope(REQUEST_ID.get(), call))
+    ///     .build();
+    /// # let _: StampedeGuardLayer<tower_stampede::Keyed<u32, u32, ()>> = guard;
+    /// ```
+    pub fn carry_context<F>(
+        mut self,
+        wrap: impl Fn(BoxFuture<'static, ()>) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        self.settings.carry = Some(Box::new(move |call| Box::pin(wrap(call))));
+        self
+    }
+
+    /// Makes jitter and early refreshes repeat from run to run, for tests.
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.settings.seed = Some(seed);
+        self
+    }
+
+    /// Builds the layer and its store.
+    ///
+    /// # Panics
+    ///
+    /// With the message of [`try_build`](Self::try_build), if an option is invalid.
+    #[track_caller]
+    pub fn build(self) -> StampedeGuardLayer<P> {
+        or_panic(self.try_build())
+    }
+
+    /// Builds the layer and its store, or names the first invalid option.
+    pub fn try_build(mut self) -> Result<StampedeGuardLayer<P>, ConfigError> {
+        self.error.map_or(Ok(()), Err)?;
+        let capacity = self.target.capacity(self.capacity)?;
+        let engine = Engine::new(self.target, capacity, self.settings);
+        Ok(StampedeGuardLayer::new(Arc::new(engine), self.lifetimes))
+    }
+}
+
+impl<P: Protocol> Builder<Derived<P>> {
+    pub(crate) fn derived(engine: Arc<Engine<P>>, lifetimes: Lifetimes) -> Self {
+        Self { lifetimes, ..Self::new(Derived(engine)) }
+    }
+
+    /// Builds the layer.
+    ///
+    /// # Panics
+    ///
+    /// With the message of [`try_build`](Self::try_build), if an option is invalid.
+    #[track_caller]
+    pub fn build(self) -> StampedeGuardLayer<P> {
+        or_panic(self.try_build())
+    }
+
+    /// Builds the layer, or names the first invalid option.
+    pub fn try_build(self) -> Result<StampedeGuardLayer<P>, ConfigError> {
+        self.error.map_or(Ok(StampedeGuardLayer::new(self.target.0, self.lifetimes)), Err)
+    }
+}
+
+#[track_caller]
+fn or_panic<T>(built: Result<T, ConfigError>) -> T {
+    match built {
+        Ok(layer) => layer,
+        Err(error) => panic!("StampedeGuardLayer: {error}"),
+    }
+}
+
+impl<T> fmt::Debug for Builder<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Builder").field("lifetimes", &self.lifetimes).finish_non_exhaustive()
+    }
+}
+
+impl<P: Protocol> fmt::Debug for Derived<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Derived").finish_non_exhaustive()
+    }
+}

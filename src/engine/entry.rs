@@ -1,0 +1,100 @@
+//! A shared value and what has happened to it since it arrived.
+
+use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::freshness::Freshness;
+use super::{Label, Protocol, Ticket};
+use crate::origin::Backoff;
+use crate::sync::lock;
+
+pub(crate) struct Entry<P: Protocol> {
+    pub key: P::Key,
+    pub value: P::Value,
+    /// The request's labels, then the response's tags.
+    pub labels: Box<[Label]>,
+    pub(super) ticket: Ticket,
+    pub(super) freshness: Freshness,
+    arrived: Instant,
+    due: AtomicBool,
+    outdated: AtomicBool,
+    setbacks: Mutex<Setbacks>,
+}
+
+/// A way for a refresh to bring no new value.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Setback {
+    Failed,
+    Rejected,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Setbacks {
+    pub last: Option<Setback>,
+    /// The age before which no refresh starts.
+    pub retry_at: Duration,
+    count: u32,
+}
+
+impl<P: Protocol> Entry<P> {
+    pub(super) fn new(
+        key: P::Key,
+        value: P::Value,
+        labels: Box<[Label]>,
+        ticket: Ticket,
+        freshness: Freshness,
+    ) -> Self {
+        Self {
+            key,
+            value,
+            labels,
+            ticket,
+            freshness,
+            arrived: Instant::now(),
+            due: AtomicBool::new(false),
+            outdated: AtomicBool::new(false),
+            setbacks: Mutex::default(),
+        }
+    }
+
+    #[inline]
+    pub fn age(&self) -> Duration {
+        self.arrived.elapsed()
+    }
+
+    /// Once due, an entry stays so, and its requests take the slow path until it is replaced.
+    #[inline]
+    pub(super) fn is_due(&self) -> bool {
+        self.due.load(Relaxed)
+    }
+
+    pub(super) fn set_due(&self) {
+        if !self.is_due() {
+            self.due.store(true, Relaxed);
+        }
+    }
+
+    pub(super) fn is_outdated(&self) -> bool {
+        self.outdated.load(Relaxed)
+    }
+
+    pub(super) fn set_outdated(&self) {
+        self.outdated.store(true, Relaxed);
+        self.set_due();
+    }
+
+    pub(super) fn setbacks(&self) -> Setbacks {
+        *lock(&self.setbacks)
+    }
+
+    pub(super) fn back_off(&self, setback: Setback, backoff: Backoff, random: f64) {
+        let mut setbacks = lock(&self.setbacks);
+        let count = setbacks.count.saturating_add(1);
+        let retry_at = self.age().saturating_add(backoff.pause(count, random));
+        *setbacks = Setbacks { last: Some(setback), retry_at, count };
+    }
+}

@@ -1,0 +1,147 @@
+//! The engine, which knows no protocol: lookup, flight, call, store.
+//!
+//! A fresh hit reads the [`store`] and nothing else. Every other request is [`plan`]ned under the
+//! [`ledger`]'s lock, and [`serve`]d from an entry or a [`flight`]. A flight's [`call`]s run under
+//! a [`supervisor`] and [`settle`] into the store, unless a [`purge`] got there first.
+//!
+//! Locks nest in one order: ledger, store, then a flight's or an entry's own.
+
+// `keyed` uses only a part of the engine.
+#![cfg_attr(not(feature = "http"), allow(dead_code, unused_imports))]
+
+mod call;
+mod entry;
+mod flight;
+mod freshness;
+mod labels;
+mod ledger;
+mod lineage;
+mod memory;
+mod plan;
+mod protocol;
+mod purge;
+mod purge_log;
+mod random;
+mod serve;
+mod settle;
+mod store;
+mod supervisor;
+
+use std::borrow::Borrow;
+use std::hash::Hash;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+
+pub(crate) use self::call::Call;
+pub(crate) use self::entry::Entry;
+pub(crate) use self::flight::Presence;
+pub(crate) use self::freshness::{Lifetime, Lifetimes, Terms};
+pub(crate) use self::labels::{Label, tag_label};
+use self::ledger::Ledger;
+use self::memory::Memory;
+pub(crate) use self::memory::{Capacity, Charge};
+pub use self::protocol::Protocol;
+pub(crate) use self::protocol::{Caller, Fill, Shareable, Verdict};
+pub(crate) use self::purge::{Purge, Severity};
+use self::random::Random;
+pub(crate) use self::serve::{Alone, Served, Source};
+use self::store::{Content, Store};
+use crate::origin::{Background, Backoff};
+
+/// A place in the one order of an engine's calls and purges.
+type Ticket = u64;
+
+type Carry = Box<dyn Fn(BoxFuture<'static, ()>) -> BoxFuture<'static, ()> + Send + Sync>;
+
+/// The options that all layers over one store share.
+pub(crate) struct Settings {
+    pub fill_timeout: Duration,
+    pub max_background: usize,
+    pub backoff: Backoff,
+    pub seed: Option<u64>,
+    pub carry: Option<Carry>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            fill_timeout: Duration::from_secs(30),
+            max_background: 64,
+            backoff: Backoff::default(),
+            seed: None,
+            carry: None,
+        }
+    }
+}
+
+pub(crate) struct Engine<P: Protocol> {
+    pub protocol: P,
+    store: Store<P>,
+    /// A soft purge of everything: entries with earlier tickets are outdated.
+    outdated_before: AtomicU64,
+    random: Random,
+    ledger: Mutex<Ledger<P>>,
+    capacity: Capacity,
+    memory: Arc<Memory>,
+    background: Background,
+    settings: Settings,
+}
+
+impl<P: Protocol> Engine<P> {
+    pub fn new(protocol: P, capacity: Capacity, settings: Settings) -> Self {
+        Self {
+            protocol,
+            store: Store::new(capacity),
+            outdated_before: AtomicU64::new(0),
+            random: Random::new(settings.seed),
+            ledger: Mutex::default(),
+            capacity,
+            memory: Memory::new(capacity),
+            background: Background::new(settings.max_background),
+            settings,
+        }
+    }
+
+    /// The fast path: replays a fresh entry that is not due for refresh, given how long it has
+    /// been stored. `narrow` turns `key` into the key of its variant.
+    #[inline]
+    pub fn hit<Q: Hash + Eq + ?Sized, K: Borrow<Q>, T>(
+        &self,
+        key: &mut K,
+        narrow: impl FnOnce(&mut K, &P::Split),
+        replay: impl FnOnce(&P::Value, Duration) -> Option<T>,
+    ) -> Option<T>
+    where
+        P::Key: Borrow<Q>,
+    {
+        let store = self.store.read();
+        let mut content = store.get::<Q>((*key).borrow())?;
+        if let Content::Split(split) = content {
+            narrow(key, split);
+            content = store.get::<Q>((*key).borrow())?;
+        }
+        let Content::Entry(entry) = content else { return None };
+        if entry.is_due() || entry.ticket < self.outdated_before.load(Relaxed) {
+            return None;
+        }
+        let age = entry.age();
+        if entry.freshness.is_due(age, || self.random.draw()) {
+            entry.set_due();
+            return None;
+        }
+        replay(&entry.value, age)
+    }
+
+    /// Tells this engine from every other that is alive.
+    pub fn id(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+
+    fn is_outdated(&self, entry: &Entry<P>) -> bool {
+        entry.is_outdated() || entry.ticket < self.outdated_before.load(Relaxed)
+    }
+}

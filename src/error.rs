@@ -1,0 +1,99 @@
+//! The crate's errors.
+
+use std::error::Error as StdError;
+use std::fmt;
+use std::sync::Arc;
+
+use tower::BoxError;
+
+/// The error of a [`keyed`](crate::StampedeGuardLayer::keyed) service.
+///
+/// It wraps the inner service's error so that every waiter can have it.
+#[derive(Clone, Debug)]
+pub struct Error(Kind);
+
+#[derive(Clone, Debug)]
+enum Kind {
+    Inner(Arc<dyn StdError + Send + Sync>),
+    Lost,
+}
+
+impl Error {
+    pub(crate) fn inner(error: impl Into<BoxError>) -> Self {
+        match error.into().downcast::<Self>() {
+            // Stacked guards wrap once, so that `downcast_ref` finds the cause.
+            Ok(wrapped) => *wrapped,
+            Err(error) => Self(Kind::Inner(error.into())),
+        }
+    }
+
+    pub(crate) fn lost() -> Self {
+        Self(Kind::Lost)
+    }
+
+    /// The inner service's error, if it is an `E`.
+    pub fn downcast_ref<E: StdError + 'static>(&self) -> Option<&E> {
+        self.source()?.downcast_ref()
+    }
+
+    /// Whether the call that this request waited for panicked, or was dropped with its runtime.
+    pub fn is_lost(&self) -> bool {
+        matches!(self.0, Kind::Lost)
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Kind::Inner(error) => write!(f, "the guarded service failed: {error}"),
+            Kind::Lost => f.write_str("the shared call panicked or was dropped with its runtime"),
+        }
+    }
+}
+
+impl StdError for Error {
+    fn source(&self) -> Option<&(dyn StdError + 'static)> {
+        match &self.0 {
+            Kind::Inner(error) => Some(&**error),
+            Kind::Lost => None,
+        }
+    }
+}
+
+/// An option with a value that cannot work.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ConfigError {
+    option: &'static str,
+    problem: String,
+}
+
+impl ConfigError {
+    pub(crate) fn new(option: &'static str, problem: impl fmt::Display) -> Self {
+        Self { option, problem: problem.to_string() }
+    }
+
+    /// The name of the builder method that was given the value.
+    pub fn option(&self) -> &'static str {
+        self.option
+    }
+}
+
+impl fmt::Display for ConfigError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "invalid `{}`: {}", self.option, self.problem)
+    }
+}
+
+impl StdError for ConfigError {}
+
+/// An invalidation that did not take effect, such as one of a malformed URL.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct InvalidateError(pub(crate) String);
+
+impl fmt::Display for InvalidateError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "cannot invalidate: {}", self.0)
+    }
+}
+
+impl StdError for InvalidateError {}

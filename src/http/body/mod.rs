@@ -1,0 +1,141 @@
+//! The body of a guarded response.
+
+mod tee;
+mod window;
+
+use std::fmt;
+use std::ops::Range;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use http::HeaderMap;
+use http::header::CONTENT_LENGTH;
+use http_body::{Body, Frame, SizeHint};
+use pin_project_lite::pin_project;
+use tower::BoxError;
+
+use self::tee::Tap;
+pub(super) use self::tee::{Collected, Pump};
+use self::window::Window;
+
+type Polled = Poll<Option<Result<Frame<Bytes>, BoxError>>>;
+
+pin_project! {
+    /// The body of a response from an HTTP guard: the inner service's `B`, or a replay of one.
+    pub struct ResponseBody<B> {
+        #[pin]
+        kind: Kind<B>,
+    }
+}
+
+pin_project! {
+    #[project = KindProjection]
+    enum Kind<B> {
+        Inner { #[pin] body: B },
+        Whole { data: Bytes, trailers: Option<Box<HeaderMap>> },
+        // The leader's side of a body that is being collected.
+        Live { tap: Tap<B> },
+        Part { window: Window<B> },
+        // Of a HEAD or a 304. It has no length, or servers would announce a length of zero.
+        Omitted,
+    }
+}
+
+impl<B> ResponseBody<B> {
+    #[inline]
+    pub(super) fn inner(body: B) -> Self {
+        Self { kind: Kind::Inner { body } }
+    }
+
+    #[inline]
+    pub(super) fn whole(data: Bytes, trailers: Option<Box<HeaderMap>>) -> Self {
+        Self { kind: Kind::Whole { data, trailers } }
+    }
+
+    pub(super) fn omitted() -> Self {
+        Self { kind: Kind::Omitted }
+    }
+
+    /// The length of the data, even where trailers keep it from being announced.
+    pub(super) fn known_length(&self) -> Option<u64>
+    where
+        Self: Body,
+    {
+        match &self.kind {
+            Kind::Whole { data, .. } => Some(data.len() as u64),
+            _ => self.size_hint().exact(),
+        }
+    }
+
+    /// Keeps only `range`, which lies within the data.
+    pub(super) fn keep(&mut self, range: Range<u64>) {
+        *self = match std::mem::take(self) {
+            Self { kind: Kind::Whole { data, .. } } => {
+                Self::whole(data.slice(range.start as usize..range.end as usize), None)
+            }
+            body => Self { kind: Kind::Part { window: Window::new(body, range) } },
+        };
+    }
+}
+
+impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for ResponseBody<B> {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    #[inline]
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
+        match self.project().kind.project() {
+            KindProjection::Inner { body } => body.poll_frame(cx).map_err(Into::into),
+            KindProjection::Whole { data, .. } if !data.is_empty() => {
+                Poll::Ready(Some(Ok(Frame::data(std::mem::take(data)))))
+            }
+            KindProjection::Whole { trailers, .. } => {
+                Poll::Ready(trailers.take().map(|trailers| Ok(Frame::trailers(*trailers))))
+            }
+            KindProjection::Live { tap } => tap.poll_frame(cx),
+            KindProjection::Part { window } => window.poll_frame(cx),
+            KindProjection::Omitted => Poll::Ready(None),
+        }
+    }
+
+    #[inline]
+    fn is_end_stream(&self) -> bool {
+        match &self.kind {
+            Kind::Inner { body } => body.is_end_stream(),
+            Kind::Whole { data, trailers } => data.is_empty() && trailers.is_none(),
+            Kind::Live { tap } => tap.is_end_stream(),
+            Kind::Part { window } => window.remaining() == 0,
+            Kind::Omitted => true,
+        }
+    }
+
+    #[inline]
+    fn size_hint(&self) -> SizeHint {
+        match &self.kind {
+            Kind::Inner { body } => body.size_hint(),
+            Kind::Whole { data, trailers: None } => SizeHint::with_exact(data.len() as u64),
+            Kind::Live { tap } => tap.size_hint(),
+            Kind::Part { window } => SizeHint::with_exact(window.remaining()),
+            // With an exact length HTTP/1.1 would not be chunked, and would lose the trailers.
+            Kind::Whole { .. } | Kind::Omitted => SizeHint::default(),
+        }
+    }
+}
+
+/// An empty body.
+impl<B> Default for ResponseBody<B> {
+    fn default() -> Self {
+        Self::whole(Bytes::new(), None)
+    }
+}
+
+impl<B> fmt::Debug for ResponseBody<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ResponseBody").finish_non_exhaustive()
+    }
+}
+
+pub(super) fn declared_length(headers: &HeaderMap) -> Option<u64> {
+    headers.get(CONTENT_LENGTH)?.to_str().ok()?.trim().parse().ok()
+}

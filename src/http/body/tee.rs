@@ -1,0 +1,214 @@
+//! Collects a body for the store while its leader reads it, each at their own pace.
+
+use std::any::Any;
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::pin::Pin;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, Waker, ready};
+
+use bytes::Bytes;
+use http::HeaderMap;
+use http_body::{Body, Frame, SizeHint};
+use tower::BoxError;
+
+use super::{Kind, Polled, ResponseBody};
+use crate::engine::{Charge, Presence};
+use crate::http::status::Reason;
+use crate::sync::lock;
+
+/// A chunk's place in the pump's list and in the leader's, so that tiny chunks count too.
+const PER_CHUNK: usize = 4 * size_of::<Bytes>();
+
+pub(crate) enum Collected {
+    Whole(Bytes, Option<HeaderMap>),
+    Broken,
+    /// It goes to the leader alone.
+    Overflow(Reason),
+}
+
+/// What the leader has yet to read.
+struct Feed<B> {
+    chunks: VecDeque<Bytes>,
+    /// What follows the chunks, once the pump is gone.
+    ending: Option<Ending<B>>,
+    reader: Option<Waker>,
+}
+
+enum Ending<B> {
+    /// The rest of the body, unbuffered. The charge lasts until the chunks before it are read.
+    Rest(Pin<Box<ResponseBody<B>>>, Option<Charge>),
+    Trailers(HeaderMap),
+    Error(BoxError),
+    Panic(Box<dyn Any + Send>),
+    Done,
+}
+
+/// The collecting side. Dropping it leaves the rest of the body to the leader.
+pub(crate) struct Pump<B> {
+    /// `Rest` until the body ends.
+    source: Ending<B>,
+    feed: Arc<Mutex<Feed<B>>>,
+    chunks: Vec<Bytes>,
+    /// How many of the chunks are in the feed.
+    fed: usize,
+    length: usize,
+    limit: usize,
+}
+
+impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Pump<B> {
+    /// Returns the pump and the leader's body, which keeps the call alive through `leader`.
+    pub fn new(
+        body: ResponseBody<B>,
+        limit: usize,
+        charge: Charge,
+        leader: Presence,
+    ) -> (Self, ResponseBody<B>) {
+        let feed =
+            Arc::new(Mutex::new(Feed { chunks: VecDeque::new(), ending: None, reader: None }));
+        let tap = Tap { feed: feed.clone(), remaining: body.size_hint().exact(), _leader: leader };
+        let source = Ending::Rest(Box::pin(body), Some(charge));
+        let pump = Self { source, feed, chunks: Vec::new(), fed: 0, length: 0, limit };
+        (pump, ResponseBody { kind: Kind::Live { tap } })
+    }
+
+    /// Reads on. The leader sees the last chunks only when the pump is dropped, so whatever it does
+    /// next finds the store up to date.
+    pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Collected> {
+        let collected = self.read(cx);
+        if collected.is_pending() && self.fed < self.chunks.len() {
+            self.feed(None);
+        }
+        collected
+    }
+
+    fn read(&mut self, cx: &mut Context<'_>) -> Poll<Collected> {
+        while let Ending::Rest(body, Some(charge)) = &mut self.source {
+            if self.length > self.limit {
+                return Poll::Ready(Collected::Overflow(Reason::TooLarge));
+            }
+            if !charge.raise_to(self.length + PER_CHUNK * self.chunks.len().saturating_sub(1)) {
+                return Poll::Ready(Collected::Overflow(Reason::OutOfMemory));
+            }
+            if body.is_end_stream() {
+                self.source = Ending::Done;
+                break;
+            }
+            // A body that is always ready must not hog the thread.
+            let budget = ready!(tokio::task::coop::poll_proceed(cx));
+            let frame = match catch_unwind(AssertUnwindSafe(|| body.as_mut().poll_frame(cx))) {
+                Ok(polled) => ready!(polled),
+                Err(payload) => {
+                    self.source = Ending::Panic(payload);
+                    break;
+                }
+            };
+            budget.made_progress();
+            match frame.map(|frame| frame.map(Frame::into_data)) {
+                Some(Ok(Ok(chunk))) if chunk.is_empty() => {}
+                Some(Ok(Ok(chunk))) => {
+                    self.length += chunk.len();
+                    self.chunks.push(chunk);
+                }
+                Some(Ok(Err(frame))) => {
+                    self.source = frame.into_trailers().map_or(Ending::Done, Ending::Trailers)
+                }
+                Some(Err(error)) => self.source = Ending::Error(error),
+                None => self.source = Ending::Done,
+            }
+        }
+        Poll::Ready(match &self.source {
+            Ending::Trailers(trailers) => {
+                let trailers = trailers.clone();
+                Collected::Whole(self.compact(), Some(trailers))
+            }
+            Ending::Done => Collected::Whole(self.compact(), None),
+            _ => Collected::Broken,
+        })
+    }
+
+    /// Copies the chunks into one allocation, which pins no read buffer, and has the leader read
+    /// the rest from that.
+    fn compact(&mut self) -> Bytes {
+        let whole = Bytes::from(self.chunks.concat());
+        let mut feed = lock(&self.feed);
+        let unread: usize =
+            feed.chunks.iter().chain(&self.chunks[self.fed..]).map(Bytes::len).sum();
+        feed.chunks.clear();
+        self.chunks.clear();
+        self.chunks.extend((unread > 0).then(|| whole.slice(whole.len() - unread..)));
+        self.fed = 0;
+        whole
+    }
+}
+
+impl<B> Pump<B> {
+    fn feed(&mut self, ending: Option<Ending<B>>) {
+        let mut feed = lock(&self.feed);
+        feed.chunks.extend(self.chunks[self.fed..].iter().cloned());
+        feed.ending = ending;
+        self.fed = self.chunks.len();
+        let reader = feed.reader.take();
+        drop(feed);
+        if let Some(reader) = reader {
+            reader.wake();
+        }
+    }
+}
+
+impl<B> Drop for Pump<B> {
+    fn drop(&mut self) {
+        let ending = std::mem::replace(&mut self.source, Ending::Done);
+        self.feed(Some(ending));
+    }
+}
+
+/// The leader's side.
+pub(super) struct Tap<B> {
+    feed: Arc<Mutex<Feed<B>>>,
+    remaining: Option<u64>,
+    _leader: Presence,
+}
+
+impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Tap<B> {
+    pub fn poll_frame(&mut self, cx: &mut Context<'_>) -> Polled {
+        let frame = ready!(lock(&self.feed).poll_frame(cx));
+        if let (Some(Ok(frame)), Some(remaining)) = (&frame, &mut self.remaining) {
+            *remaining = remaining.saturating_sub(frame.data_ref().map_or(0, Bytes::len) as u64);
+        }
+        Poll::Ready(frame)
+    }
+
+    pub fn is_end_stream(&self) -> bool {
+        let feed = lock(&self.feed);
+        feed.chunks.is_empty() && matches!(feed.ending, Some(Ending::Done))
+    }
+
+    pub fn size_hint(&self) -> SizeHint {
+        self.remaining.map_or_else(SizeHint::default, SizeHint::with_exact)
+    }
+}
+
+impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Feed<B> {
+    fn poll_frame(&mut self, cx: &mut Context<'_>) -> Polled {
+        if let Some(chunk) = self.chunks.pop_front() {
+            return Poll::Ready(Some(Ok(Frame::data(chunk))));
+        }
+        let Some(ending) = &mut self.ending else {
+            self.reader = Some(cx.waker().clone());
+            return Poll::Pending;
+        };
+        if let Ending::Rest(body, charge) = ending {
+            if charge.take().is_some() {
+                self.chunks = VecDeque::new();
+            }
+            return body.as_mut().poll_frame(cx);
+        }
+        Poll::Ready(match std::mem::replace(ending, Ending::Done) {
+            Ending::Trailers(trailers) => Some(Ok(Frame::trailers(trailers))),
+            Ending::Error(error) => Some(Err(error)),
+            Ending::Panic(payload) => resume_unwind(payload),
+            Ending::Rest(..) | Ending::Done => None,
+        })
+    }
+}

@@ -1,0 +1,139 @@
+//! Invalidation by URL: asked for, or implied by an unsafe request (RFC 9111, 4.4; RFC 9875).
+
+use std::sync::Arc;
+
+use http::header::{CONTENT_LOCATION, LOCATION};
+use http::request::Parts;
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, Uri};
+use iri_string::types::{UriAbsoluteStr, UriReferenceStr};
+use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
+
+use super::Http;
+use super::request::{Target, host_label, path_label};
+use super::response::{group_label, groups};
+use crate::engine::{Engine, Label, Purge, Severity};
+use crate::{InvalidateError, Invalidation, StampedeGuardLayer};
+
+const CACHE_GROUP_INVALIDATION: HeaderName = HeaderName::from_static("cache-group-invalidation");
+
+/// What people leave unescaped in URLs, and parsers refuse. Labels hold it unescaped again.
+const UNWISE: &AsciiSet = &CONTROLS
+    .add(b' ')
+    .add(b'"')
+    .add(b'<')
+    .add(b'>')
+    .add(b'\\')
+    .add(b'^')
+    .add(b'`')
+    .add(b'{')
+    .add(b'|')
+    .add(b'}');
+
+impl StampedeGuardLayer<Http> {
+    /// Invalidates one URL, in all its variants and under either scheme.
+    ///
+    /// `https://shop.test/search?q=tea` names it on one host, and `/search?q=tea` on all.
+    pub fn invalidate_url(&self, url: impl AsRef<str>) -> Invalidation<Http> {
+        let url = url.as_ref().trim();
+        let uri = Uri::try_from(escape(url.as_bytes())).ok();
+        let purge = match uri.filter(|uri| uri.scheme().is_some() || url.starts_with('/')) {
+            Some(uri) => {
+                let host = uri.authority().map(|authority| authority.as_str().as_bytes());
+                Ok(Purge::Labels(self.0.engine.protocol.target.uri_label(&uri, host)))
+            }
+            None => Err(InvalidateError(format!(
+                "{url:?} is not a URL that starts with a scheme or with `/`"
+            ))),
+        };
+        self.invalidation(purge)
+    }
+
+    /// Invalidates one path, over all hosts, queries and variants.
+    ///
+    /// It is the path as clients send it, with the prefix of any nested router.
+    pub fn invalidate_path(&self, path: impl AsRef<str>) -> Invalidation<Http> {
+        self.invalidation(label_of(path.as_ref().trim()).map(|mut label| {
+            label.push(0);
+            Purge::Labels(label.into())
+        }))
+    }
+
+    /// Invalidates every path that starts with `prefix`, over all hosts, queries and variants.
+    ///
+    /// `/news` covers `/newsletter` too; `/news/` does not. A final `*` changes nothing.
+    pub fn invalidate_prefix(&self, prefix: impl AsRef<str>) -> Invalidation<Http> {
+        let prefix = prefix.as_ref().trim().trim_end_matches('*');
+        self.invalidation(label_of(prefix).map(|label| Purge::Labels(label.into())))
+    }
+}
+
+fn label_of(path: &str) -> Result<Vec<u8>, InvalidateError> {
+    let problem = if !path.starts_with('/') {
+        "does not start with `/`; for a whole URL use `invalidate_url`"
+    } else if path.contains('?') {
+        "has a query; for one query use `invalidate_url`"
+    } else if path.contains(['{', '*']) {
+        "is a pattern; use `invalidate_prefix`, or escape a literal `{` as %7B and `*` as %2A"
+    } else {
+        return Ok(path_label(path.as_bytes()));
+    };
+    Err(InvalidateError(format!("the path {path:?} {problem}")))
+}
+
+fn escape(url: &[u8]) -> String {
+    percent_encode(url, UNWISE).to_string()
+}
+
+/// An unsafe request in flight.
+pub(super) struct Write {
+    engine: Arc<Engine<Http>>,
+    labels: Vec<Label>,
+    uri: Uri,
+    host: Vec<u8>,
+}
+
+impl Write {
+    pub fn new(engine: &Arc<Engine<Http>>, request: &Parts) -> Self {
+        let target = Target::of(request);
+        let labels = engine.protocol.target.labels(&target);
+        Self { engine: engine.clone(), labels, uri: target.uri.clone(), host: target.host.to_vec() }
+    }
+
+    /// Invalidates what the response shows to have changed.
+    pub fn invalidate(self, status: StatusCode, response: &HeaderMap) {
+        let purge = |purge| self.engine.purge(&purge, Severity::Remove);
+        if status.is_success() || status.is_redirection() {
+            let locations =
+                [LOCATION, CONTENT_LOCATION].into_iter().flat_map(|name| response.get_all(name));
+            let locations = locations.filter_map(|location| self.label_on_same_host(location));
+            self.labels.iter().cloned().chain(locations).map(Purge::Labels).for_each(purge);
+        }
+        match groups(response, CACHE_GROUP_INVALIDATION) {
+            Some(groups) => groups
+                .iter()
+                .map(|group| Purge::Tags(group_label(group, &self.host)))
+                .for_each(purge),
+            None => tracing::warn!(
+                "ignored a Cache-Group-Invalidation header that is not a list of strings"
+            ),
+        }
+    }
+
+    fn label_on_same_host(&self, location: &HeaderValue) -> Option<Label> {
+        // Brackets belong in an IPv6 host alone, but are common in queries.
+        let escape_all = |text: &[u8]| escape(text).replace('[', "%5B").replace(']', "%5D");
+        let location = location.as_bytes().trim_ascii();
+        let spellings = [escape(location), escape_all(location)];
+        let reference = spellings.iter().find_map(|text| UriReferenceStr::new(text).ok())?;
+        if reference
+            .authority_str()
+            .is_some_and(|host| !host_label(host.as_bytes()).eq(host_label(&self.host)))
+        {
+            return None;
+        }
+        let base = format!("http://host{}", escape_all(self.uri.path().as_bytes()));
+        let uri =
+            reference.resolve_against(UriAbsoluteStr::new(&base).ok()?).to_string().parse().ok()?;
+        Some(self.engine.protocol.target.uri_label(&uri, Some(&self.host)))
+    }
+}

@@ -1,0 +1,120 @@
+//! Admits a request to the guard, and writes its key.
+
+use std::cell::Cell;
+use std::ops::{Deref, DerefMut};
+use std::time::Duration;
+
+use http::request::Parts;
+use http::{HeaderMap, Method};
+use http_body::Body;
+
+use super::Target;
+use super::headers::Scan;
+use crate::http::Http;
+use crate::http::response::{Directives, Stored};
+use crate::http::status::Reason;
+
+const LONGEST_KEY: usize = 16 << 10;
+
+/// What a guarded request asks beyond its key.
+#[derive(Clone, Copy)]
+pub(crate) struct Admitted {
+    pub is_head: bool,
+    pub is_conditional: bool,
+    pub has_directives: bool,
+    /// It has credentials that are not in its key, as only `trust_vary` allows.
+    pub is_authorized: bool,
+}
+
+impl Http {
+    /// Writes the request's key to the empty `key`, or says why it bypasses the guard.
+    #[inline]
+    pub(crate) fn admit(
+        &self,
+        request: &Parts,
+        body: &impl Body,
+        key: &mut Vec<u8>,
+    ) -> Result<Admitted, Reason> {
+        let is_head = match request.method {
+            Method::GET => false,
+            Method::HEAD => true,
+            _ => return Err(Reason::Method),
+        };
+        if !body.is_end_stream() && body.size_hint().exact() != Some(0) {
+            return Err(Reason::RequestBody);
+        }
+        let mut scan = Scan::default();
+        let scanned = self.headers.scan(&request.headers, &mut scan);
+        let target = Target::with_host(request, scan.host);
+        if !self.scope.includes(target.uri.path(), request) {
+            return Err(Reason::Skipped);
+        }
+        scanned?;
+        self.target.write_key(&target, key)?;
+        self.headers.write_key(&mut scan, &request.headers, key);
+        if key.len() > LONGEST_KEY {
+            return Err(Reason::KeyTooLong);
+        }
+        let Scan { is_conditional, has_directives, is_authorized, .. } = scan;
+        Ok(Admitted { is_head, is_conditional, has_directives, is_authorized })
+    }
+}
+
+impl Admitted {
+    /// Whether `stored` can answer this request. `stored_for` is `None` if it has just arrived.
+    #[inline]
+    pub fn accepts(
+        self,
+        http: &Http,
+        headers: &HeaderMap,
+        stored: &Stored,
+        stored_for: Option<Duration>,
+    ) -> bool {
+        let is_too_old = |stored_for| {
+            Directives::oldest_acceptable(headers)
+                .is_some_and(|oldest| stored.age(stored_for) >= oldest)
+        };
+        (self.is_head || !stored.is_head_only)
+            && !(self.has_directives && http.obey_reloads && stored_for.is_some_and(is_too_old))
+    }
+}
+
+thread_local! {
+    static SPARE: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+}
+
+/// An empty buffer that the thread reuses, so that a hit allocates nothing for its key.
+pub(crate) struct KeyBuffer(Vec<u8>);
+
+impl KeyBuffer {
+    #[inline]
+    pub fn take() -> Self {
+        Self(SPARE.take())
+    }
+}
+
+impl Drop for KeyBuffer {
+    #[inline]
+    fn drop(&mut self) {
+        if self.0.capacity() <= 2 * LONGEST_KEY {
+            self.0.clear();
+            SPARE.set(std::mem::take(&mut self.0));
+        }
+    }
+}
+
+impl Deref for KeyBuffer {
+    type Target = Vec<u8>;
+
+    #[inline]
+    fn deref(&self) -> &Vec<u8> {
+        &self.0
+    }
+}
+
+impl DerefMut for KeyBuffer {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Vec<u8> {
+        &mut self.0
+    }
+}

@@ -1,0 +1,70 @@
+//! The user's choice of which requests are guarded.
+
+use std::borrow::Cow;
+
+use http::request::Parts;
+use percent_encoding::percent_decode_str;
+
+type Predicate = Box<dyn Fn(&Parts) -> bool + Send + Sync>;
+
+#[derive(Default)]
+pub(crate) struct Scope {
+    pub only: Option<Vec<PathPattern>>,
+    pub skipped: Vec<PathPattern>,
+    pub predicates: Vec<Predicate>,
+}
+
+impl Scope {
+    #[inline]
+    pub fn includes(&self, path: &str, request: &Parts) -> bool {
+        let any = |patterns: &[PathPattern]| patterns.iter().any(|pattern| pattern.covers(path));
+        self.only.as_deref().is_none_or(any)
+            && !any(&self.skipped)
+            && self.predicates.iter().all(|predicate| predicate(request))
+    }
+}
+
+/// A path and all below it. A segment that is `None` stands for any one.
+pub(crate) struct PathPattern(Vec<Option<Vec<u8>>>);
+
+impl PathPattern {
+    /// Takes axum's route syntax too, since a pattern that silently matched nothing would leave a
+    /// private route guarded.
+    pub fn parse(pattern: &str) -> Result<Self, String> {
+        let pattern = pattern.trim();
+        if !pattern.starts_with('/') || pattern.contains(['?', '#']) {
+            return Err(format!(
+                "{pattern:?} is not a path: it must start with `/` and have no query"
+            ));
+        }
+        let mut parts = Vec::new();
+        let mut rest = segments(pattern).peekable();
+        while let Some(segment) = rest.next() {
+            match &*segment {
+                [b'*', ..] | [b'{', b'*', .., b'}'] if rest.peek().is_none() => {}
+                [b'*'] | [b':', _, ..] | [b'{', .., b'}'] => parts.push(None),
+                text if text.iter().any(|byte| b"*{}".contains(byte)) => {
+                    return Err(format!("in {pattern:?}, a wildcard must be a whole segment"));
+                }
+                text => parts.push(Some(text.to_vec())),
+            }
+        }
+        Ok(Self(parts))
+    }
+
+    fn covers(&self, path: &str) -> bool {
+        let mut segments = segments(path);
+        self.0.iter().all(|part| {
+            let is_equal = |segment: Cow<[u8]>| {
+                part.as_ref().is_none_or(|text| text.eq_ignore_ascii_case(&segment))
+            };
+            segments.next().is_some_and(is_equal)
+        })
+    }
+}
+
+fn segments(path: &str) -> impl Iterator<Item = Cow<'_, [u8]>> {
+    path.split('/')
+        .filter(|segment| !segment.is_empty())
+        .map(|segment| percent_decode_str(segment).into())
+}

@@ -1,0 +1,21 @@
+//! Which responses are shared, for how long, and how each caller gets one.
+
+#![expect(missing_debug_implementations, reason = "unnameable by users, and full of header values")]
+
+mod conditional;
+mod directives;
+mod lifetime;
+mod revalidation;
+mod sharing;
+mod stored;
+mod tags;
+mod vary;
+
+pub(super) use self::conditional::{make_plain, tailor};
+pub(super) use self::directives::Directives;
+pub(super) use self::revalidation::{add_validators, freshen};
+pub(super) use self::sharing::{Exchange, Judgement, Sharing};
+pub(super) use self::stored::{Failure, Stored};
+pub use self::tags::Tags;
+pub(super) use self::tags::{group_label, groups};
+pub(super) use self::vary::Vary;

@@ -1,0 +1,136 @@
+//! Whether a response may go to anyone but its own caller (RFC 9111, 3).
+
+use std::time::Duration;
+
+use http::header::{
+    CONTENT_SECURITY_POLICY, CONTENT_SECURITY_POLICY_REPORT_ONLY, CONTENT_TYPE, SET_COOKIE,
+};
+use http::response::Parts;
+use http::{HeaderMap, HeaderName, StatusCode};
+
+use super::directives::has_only_pragma_no_cache;
+use super::lifetime::{Dating, terms};
+use super::{Directives, Vary, tags};
+use crate::engine::{Label, Lifetime, Terms};
+use crate::http::Http;
+use crate::http::status::Reason;
+use crate::http::syntax::{contains_ignore_case, starts_with_ignore_case};
+
+/// What the judgement needs to know of the call.
+pub(crate) struct Exchange<'a> {
+    pub host: &'a [u8],
+    /// The request has credentials that are not in its key.
+    pub is_authorized: bool,
+    /// The time from the request to the response's headers.
+    pub delay: Duration,
+    /// Whether a stored response could stand in for a failure.
+    pub has_fallback: bool,
+}
+
+pub(crate) enum Judgement {
+    Shareable(Sharing),
+    Unshareable(Reason),
+    /// A status that may speak of this request alone.
+    Rejected,
+    /// With its terms, if waiters may see more than its status.
+    Failure(Option<Sharing>),
+}
+
+pub(crate) struct Sharing {
+    pub terms: Terms,
+    /// The age at which its headers arrived.
+    pub age: Duration,
+    pub vary: Option<Vary>,
+    pub private_headers: Vec<HeaderName>,
+    pub tags: Vec<Label>,
+}
+
+impl Http {
+    pub(crate) fn judge(&self, response: &Parts, exchange: &Exchange) -> Judgement {
+        let directives = Directives::of_response(&response.headers, &self.targeted_fields);
+        let dating = Dating::of(&response.headers, &directives, exchange.delay);
+        let stated =
+            dating.stated_lifetime.map(|total| Lifetime::Stated { total, spent: dating.age });
+        // A blanket `max-age` also lands on error pages, so it takes `trust_vary` to keep those.
+        let stated_error = stated.filter(|_| self.headers.trust_vary);
+        let lifetime = match response.status.as_u16() {
+            100..=199 => return Judgement::Unshareable(Reason::Upgrade),
+            200 | 203 | 204 | 301 | 308 => stated.or(Some(Lifetime::Usual)),
+            300 | 404 | 405 | 410 | 414 => stated.or(Some(Lifetime::Negative)),
+            // These answer something in the request that the key does not hold.
+            206 | 304 | 401 | 403 | 407 | 408 | 412 | 416 | 428 | 429 | 431 | 511 => None,
+            200..=399 => stated,
+            400..=499 => stated_error,
+            _ => stated_error.filter(|_| !exchange.has_fallback),
+        };
+        let is_failure =
+            response.status.as_u16() >= 500 || response.status == StatusCode::TOO_MANY_REQUESTS;
+        if lifetime.is_none() && !is_failure {
+            return Judgement::Rejected;
+        }
+        let terms = terms(lifetime.unwrap_or(Lifetime::Momentary), &directives);
+        match sharing(response, exchange, directives, terms, dating.age) {
+            Ok(sharing) if lifetime.is_some() => Judgement::Shareable(sharing),
+            sharing if is_failure => Judgement::Failure(sharing.ok()),
+            sharing => Judgement::Unshareable(sharing.err().unwrap_or(Reason::Status)),
+        }
+    }
+}
+
+fn sharing(
+    response: &Parts,
+    exchange: &Exchange,
+    directives: Directives,
+    terms: Terms,
+    age: Duration,
+) -> Result<Sharing, Reason> {
+    let headers = &response.headers;
+    let is_understood = response.status.canonical_reason().is_some();
+    let is_for_everyone =
+        directives.public || directives.must_revalidate || directives.s_maxage.is_some();
+    // `max-age=0, must-revalidate` is another spelling of `no-cache`.
+    let is_never_fresh = match terms.lifetime {
+        Lifetime::Stated { total, .. } => {
+            total.is_zero() && terms.stale_while_revalidate == Some(Duration::ZERO)
+        }
+        _ => has_only_pragma_no_cache(headers) && !directives.is_targeted,
+    };
+    let objections = [
+        (headers.contains_key(SET_COOKIE), Reason::SetCookie),
+        (directives.private, Reason::Private),
+        (
+            if directives.must_understand { !is_understood } else { directives.no_store },
+            Reason::NoStore,
+        ),
+        (directives.no_cache || is_never_fresh, Reason::NoCache),
+        (directives.is_malformed, Reason::InvalidCacheControl),
+        (exchange.is_authorized && !is_for_everyone, Reason::Authorization),
+        (has_nonce(headers), Reason::Nonce),
+        (is_event_stream(headers), Reason::Stream),
+    ];
+    if let Some((_, reason)) = objections.into_iter().find(|(holds, _)| *holds) {
+        return Err(reason);
+    }
+    Ok(Sharing {
+        terms,
+        age,
+        vary: Vary::of(headers)?,
+        private_headers: directives.private_headers,
+        tags: tags::labels(response, exchange.host)?,
+    })
+}
+
+/// A nonce that others have seen protects nothing.
+fn has_nonce(headers: &HeaderMap) -> bool {
+    [CONTENT_SECURITY_POLICY, CONTENT_SECURITY_POLICY_REPORT_ONLY]
+        .into_iter()
+        .flat_map(|name| headers.get_all(name))
+        .any(|policy| contains_ignore_case(policy.as_bytes(), "'nonce-"))
+}
+
+fn is_event_stream(headers: &HeaderMap) -> bool {
+    headers.get(CONTENT_TYPE).is_some_and(|media_type| {
+        let is = |name| starts_with_ignore_case(media_type.as_bytes().trim_ascii(), name);
+        is("text/event-stream") || is("multipart/x-mixed-replace")
+    })
+}

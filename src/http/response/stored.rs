@@ -1,0 +1,213 @@
+//! A response in the form that is kept and replayed.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+use http::header::{AGE, CACHE_STATUS, CONNECTION, DATE, RETRY_AFTER};
+use http::response::Parts;
+use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
+
+use super::{Tags, Vary};
+use crate::http::ResponseBody;
+use crate::http::request::{is_connection_header, is_trace_header};
+use crate::http::status::Status;
+use crate::http::syntax::members;
+
+pub struct Stored {
+    pub(crate) status: StatusCode,
+    /// Laid out for a hit to clone: `Age` comes first, and the last `Cache-Status` is ours.
+    pub(crate) headers: HeaderMap,
+    pub(crate) body: Bytes,
+    pub(crate) trailers: Option<Box<HeaderMap>>,
+    pub(crate) age_when_stored: Duration,
+    /// It is empty, and may have come from a handler for HEAD.
+    pub(crate) is_head_only: bool,
+    /// The handler's, kept for a 304 that does not repeat them.
+    pub(crate) tags: Option<Tags>,
+    reports_status: bool,
+}
+
+impl Stored {
+    /// Copies what others may see of a response's head.
+    pub(crate) fn new(response: &Parts, private: &[HeaderName], reports_status: bool) -> Self {
+        let mut headers = HeaderMap::with_capacity(response.headers.keys_len() + 3);
+        headers.insert(AGE, HeaderValue::from_static("0"));
+        copy_shareable(&response.headers, private, &mut headers);
+        if !headers.contains_key(DATE) {
+            let now = httpdate::fmt_http_date(SystemTime::now());
+            headers.insert(DATE, now.try_into().expect("a date is a valid header value"));
+        }
+        if reports_status {
+            Status::HIT.append_to(&mut headers);
+        }
+        Self {
+            status: response.status,
+            headers,
+            body: Bytes::new(),
+            trailers: None,
+            age_when_stored: Duration::ZERO,
+            is_head_only: false,
+            tags: response.extensions.get().cloned(),
+            reports_status,
+        }
+    }
+
+    pub(crate) fn set_trailers(&mut self, trailers: &HeaderMap, private: &[HeaderName]) {
+        copy_shareable(trailers, private, self.trailers.insert(Box::default()));
+    }
+
+    #[inline]
+    pub(crate) fn age(&self, stored_for: Duration) -> Duration {
+        self.age_when_stored.saturating_add(stored_for)
+    }
+
+    #[inline]
+    pub(crate) fn replay<B>(&self, stored_for: Duration) -> Response<ResponseBody<B>> {
+        let mut response =
+            Response::new(ResponseBody::whole(self.body.clone(), self.trailers.clone()));
+        *response.status_mut() = self.status;
+        *response.headers_mut() = self.headers.clone();
+        if let Some(age) = response.headers_mut().values_mut().next() {
+            *age = seconds_value(self.age(stored_for).as_secs());
+        }
+        response
+    }
+
+    /// As [`replay`](Self::replay), for anything but a fresh hit.
+    pub(crate) fn replay_as<B>(
+        &self,
+        status: Status,
+        stored_for: Duration,
+    ) -> Response<ResponseBody<B>> {
+        let mut response = self.replay(stored_for);
+        if self.reports_status
+            && let http::header::Entry::Occupied(mut reports) =
+                response.headers_mut().entry(CACHE_STATUS)
+            && let Some(ours) = reports.iter_mut().last()
+        {
+            *ours = status.value();
+        }
+        response
+    }
+
+    pub(crate) fn heap_size(&self) -> usize {
+        /// A header's place in its map and in the map's index.
+        const PER_HEADER: usize = 112;
+        /// The rounding and reference counts of a response's handful of allocations.
+        const PER_RESPONSE: usize = 192;
+
+        let size = |map: &HeaderMap| {
+            let text: usize =
+                map.iter().map(|(name, value)| name.as_str().len() + value.len()).sum();
+            text + PER_HEADER * map.capacity().max(map.len())
+        };
+        let tags =
+            self.tags.iter().flat_map(|tags| &tags.0).map(|tag| size_of::<String>() + tag.len());
+        PER_RESPONSE
+            + self.body.len()
+            + size(&self.headers)
+            + self.trailers.as_deref().map_or(0, size)
+            + tags.sum::<usize>()
+    }
+}
+
+/// Copies the values into one block of their own: parsed ones would pin their whole read buffer.
+fn copy_shareable(from: &HeaderMap, private: &[HeaderName], to: &mut HeaderMap) {
+    let nominated: Vec<_> = members(from, CONNECTION).collect();
+    let is_nominated =
+        |name: &str| nominated.iter().any(|it| it.eq_ignore_ascii_case(name.as_bytes()));
+    let shareable: Vec<_> = from
+        .iter()
+        .filter(|(name, _)| {
+            !is_leaders_alone(name.as_str())
+                && !private.contains(name)
+                && !is_nominated(name.as_str())
+        })
+        .collect();
+    let values: Vec<_> = shareable.iter().map(|(_, value)| value.as_bytes()).collect();
+    let mut block = Bytes::from(values.concat());
+    for (name, value) in shareable {
+        let mut copy = HeaderValue::from_maybe_shared(block.split_to(value.len()))
+            .expect("a copy of a valid value");
+        copy.set_sensitive(value.is_sensitive());
+        to.append(name, copy);
+    }
+}
+
+/// Headers that describe one connection, one call or one client.
+#[rustfmt::skip]
+fn is_leaders_alone(name: &str) -> bool {
+    matches!(
+        name,
+        "age" | "set-cookie" | "server-timing" | "authentication-info" | "proxy-authenticate"
+            | "proxy-authentication-info" | "proxy-authorization"
+    ) || is_connection_header(name)
+        || is_trace_header(name)
+        || ["ratelimit", "x-ratelimit", "x-rate-limit"].iter().any(|start| name.starts_with(start))
+}
+
+/// A number as a header value. Those under 10,000 are cut from a table, with no allocation.
+#[inline]
+fn seconds_value(seconds: u64) -> HeaderValue {
+    static DIGITS: [u8; 40_000] = {
+        let mut digits = [0; 40_000];
+        let mut at = 0;
+        while at < digits.len() {
+            digits[at] = b'0' + (at / 4 / [1000, 100, 10, 1][at % 4] % 10) as u8;
+            at += 1;
+        }
+        digits
+    };
+    static TABLE: &str = match str::from_utf8(&DIGITS) {
+        Ok(table) => table,
+        Err(_) => unreachable!(),
+    };
+    if seconds >= 10_000 {
+        return seconds.into();
+    }
+    let end = 4 * (seconds as usize + 1);
+    HeaderValue::from_static(&TABLE[end - 1 - seconds.checked_ilog10().unwrap_or(0) as usize..end])
+}
+
+/// A failure as waiters get it.
+pub struct Failure {
+    status: StatusCode,
+    retry_after: Option<HeaderValue>,
+    /// The whole response, if it is for sharing.
+    whole: Option<Stored>,
+    variant: Option<(Vary, Arc<[u8]>)>,
+}
+
+impl Failure {
+    pub(crate) fn bare(status: StatusCode, headers: Option<&HeaderMap>) -> Self {
+        let retry_after = headers.and_then(|headers| headers.get(RETRY_AFTER)).cloned();
+        Self { status, retry_after, whole: None, variant: None }
+    }
+
+    pub(crate) fn whole(stored: Stored, variant: Option<(Vary, Arc<[u8]>)>) -> Self {
+        let bare = Self::bare(stored.status, Some(&stored.headers));
+        Self { whole: (!stored.is_head_only).then_some(stored), variant, ..bare }
+    }
+
+    /// The response for the waiter with this key and these headers.
+    pub(crate) fn replay<B>(
+        &self,
+        key: &[u8],
+        request: &HeaderMap,
+        status: Option<Status>,
+    ) -> Response<ResponseBody<B>> {
+        let suits =
+            self.variant.as_ref().is_none_or(|(vary, own)| vary.variant_key(key, request) == *own);
+        if let Some(whole) = self.whole.as_ref().filter(|_| suits) {
+            return whole.replay_as(status.unwrap_or(Status::HIT), Duration::ZERO);
+        }
+        let mut response = Response::new(ResponseBody::default());
+        *response.status_mut() = self.status;
+        response.headers_mut().extend(self.retry_after.clone().map(|value| (RETRY_AFTER, value)));
+        if let Some(status) = status {
+            status.append_to(response.headers_mut());
+        }
+        response
+    }
+}

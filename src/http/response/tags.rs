@@ -1,0 +1,62 @@
+//! A response's tags: from its handler, or from `Cache-Groups` (RFC 9875).
+
+use http::response::Parts;
+use http::{HeaderMap, HeaderName};
+use sfv::{BareItem, List, ListEntry, Parser};
+
+use crate::engine::{Label, tag_label};
+use crate::http::request::host_label;
+use crate::http::status::Reason;
+use crate::http::syntax::joined;
+
+const CACHE_GROUPS: HeaderName = HeaderName::from_static("cache-groups");
+
+/// A response extension that tags the response, for
+/// [`invalidate_tag`](crate::StampedeGuardLayer::invalidate_tag).
+///
+/// Unlike the `Cache-Groups` header, which does the same, it is not sent to the client.
+///
+/// ```
+/// use axum::{Extension, extract::Path, response::IntoResponse};
+/// use tower_stampede::Tags;
+///
+/// async fn product(Path(id): Path<u32>) -> impl IntoResponse {
+///     (Extension(Tags::new([format!("product:{id}")])), "a product page")
+/// }
+/// ```
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Tags(pub(super) Vec<String>);
+
+impl Tags {
+    /// The given tags. Letter case matters; spaces around a tag do not.
+    pub fn new(tags: impl IntoIterator<Item: Into<String>>) -> Self {
+        Self(tags.into_iter().map(Into::into).collect())
+    }
+}
+
+/// A response whose groups cannot be read could not be invalidated, so it is not shared.
+pub(super) fn labels(response: &Parts, host: &[u8]) -> Result<Vec<Label>, Reason> {
+    let groups = groups(&response.headers, CACHE_GROUPS).ok_or(Reason::InvalidCacheGroups)?;
+    let tags = response.extensions.get::<Tags>().into_iter().flat_map(|tags| &tags.0);
+    Ok(tags.chain(&groups).map(|tag| group_label(tag, host)).collect())
+}
+
+/// A tag within one host, which is as far as `Cache-Group-Invalidation` reaches.
+pub(crate) fn group_label(tag: &str, host: &[u8]) -> Label {
+    tag_label(tag).into_iter().chain(host_label(host)).collect()
+}
+
+/// Reads a list of strings, whose quotes people often leave out. `None` if it is malformed.
+pub(crate) fn groups(headers: &HeaderMap, field: HeaderName) -> Option<Vec<String>> {
+    let Some(text) = joined(headers, field) else { return Some(Vec::new()) };
+    let name = |member| match member {
+        ListEntry::Item(item) => match item.bare_item {
+            BareItem::String(name) => Some(name.into()),
+            BareItem::Token(name) => Some(name.into()),
+            BareItem::Integer(name) => Some(name.to_string()),
+            _ => None,
+        },
+        ListEntry::InnerList(_) => None,
+    };
+    Parser::new(&text).parse::<List>().ok()?.into_iter().map(name).collect()
+}

@@ -1,0 +1,55 @@
+//! An invalidation on its way to the engine.
+
+use std::fmt;
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+
+use crate::engine::{Engine, Protocol, Purge, Severity};
+use crate::{InvalidateError, StampedeGuardLayer};
+
+/// An invalidation, which takes effect when it is awaited.
+///
+/// Once it has returned, no later request sees the values that it covers, and those still in
+/// flight are never stored.
+#[must_use = "an invalidation does nothing until it is awaited"]
+pub struct Invalidation<P: Protocol> {
+    engine: Arc<Engine<P>>,
+    purge: Result<Purge<P::Key>, InvalidateError>,
+    severity: Severity,
+}
+
+impl<P: Protocol> StampedeGuardLayer<P> {
+    pub(crate) fn invalidation(
+        &self,
+        purge: Result<Purge<P::Key>, InvalidateError>,
+    ) -> Invalidation<P> {
+        Invalidation { engine: self.0.engine.clone(), purge, severity: Severity::Remove }
+    }
+}
+
+impl<P: Protocol> Invalidation<P> {
+    /// Marks the entries stale instead of removing them.
+    ///
+    /// The next request for each starts one refresh and nobody waits. The old value is served
+    /// until that succeeds, and never for longer than it would have been anyway.
+    pub fn soft(mut self) -> Self {
+        self.severity = Severity::Outdate;
+        self
+    }
+}
+
+impl<P: Protocol> IntoFuture for Invalidation<P> {
+    type Output = Result<(), InvalidateError>;
+    type IntoFuture = BoxFuture<'static, Self::Output>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(async move { self.purge.map(|purge| self.engine.purge(&purge, self.severity)) })
+    }
+}
+
+impl<P: Protocol> fmt::Debug for Invalidation<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Invalidation").field("severity", &self.severity).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,163 @@
+//! The protocol for any service: the user says what the key is.
+
+mod service;
+
+use std::convert::Infallible;
+use std::fmt;
+use std::hash::Hash;
+use std::time::Duration;
+
+use crate::builder::{Configure, DEFAULT_BYTES};
+use crate::engine::{
+    Capacity, Label, Lifetime, Protocol, Purge, Shareable, Terms, Verdict, tag_label,
+};
+use crate::{Builder, ConfigError, Error, Invalidation, StampedeGuardLayer};
+
+const DEFAULT_ENTRIES: usize = 100_000;
+
+type Rule<In, Out> = Box<dyn Fn(&In) -> Out + Send + Sync>;
+type Tagger<K, V> = Box<dyn Fn(&K, &V) -> Vec<Label> + Send + Sync>;
+
+/// The protocol of [`StampedeGuardLayer::keyed`]: requests `Req`, with keys `K` and responses `V`.
+pub struct Keyed<Req, K, V> {
+    key: Rule<Req, Option<K>>,
+    lifetime: Option<Rule<V, Option<Duration>>>,
+    store_if: Option<Rule<V, bool>>,
+    share_if: Option<Rule<V, bool>>,
+    weigher: Option<Rule<V, usize>>,
+    tags: Option<Tagger<K, V>>,
+}
+
+impl<Req: 'static, K, V> StampedeGuardLayer<Keyed<Req, K, V>>
+where
+    K: Hash + Eq + Clone + Send + Sync + 'static,
+    V: Clone + Send + Sync + 'static,
+{
+    /// Starts a guard for any `Clone` service with a `Clone` response.
+    ///
+    /// Requests with equal keys get the same response, so the key must hold everything that the
+    /// response depends on, the user included. A request whose key is `None` bypasses the guard.
+    /// Every hit clones the response: put a large one in an `Arc`.
+    pub fn keyed(
+        key: impl Fn(&Req) -> Option<K> + Send + Sync + 'static,
+    ) -> Builder<Keyed<Req, K, V>> {
+        Builder::new(Keyed {
+            key: Box::new(key),
+            lifetime: None,
+            store_if: None,
+            share_if: None,
+            weigher: None,
+            tags: None,
+        })
+    }
+
+    /// Invalidates the entry for `key`.
+    pub fn invalidate(
+        &self,
+        key: &(impl ToOwned<Owned = K> + ?Sized),
+    ) -> Invalidation<Keyed<Req, K, V>> {
+        self.invalidation(Ok(Purge::Key(key.to_owned())))
+    }
+}
+
+impl<Req, K, V> Builder<Keyed<Req, K, V>> {
+    /// Lets each response state its own lifetime, or leave it to `ttl` with `None`.
+    ///
+    /// A stated lifetime, such as a token's, is never overrun unless you set a stale window.
+    pub fn lifetime(mut self, of: impl Fn(&V) -> Option<Duration> + Send + Sync + 'static) -> Self {
+        self.target.lifetime = Some(Box::new(of));
+        self
+    }
+
+    /// Keeps only the responses that pass. The others still go to the requests waiting for them.
+    pub fn store_if(mut self, test: impl Fn(&V) -> bool + Send + Sync + 'static) -> Self {
+        self.target.store_if = Some(Box::new(test));
+        self
+    }
+
+    /// Shares only the responses that pass. Any other goes to its own caller alone, and its key
+    /// skips the queue until it gives one that passes.
+    pub fn share_if(mut self, test: impl Fn(&V) -> bool + Send + Sync + 'static) -> Self {
+        self.target.share_if = Some(Box::new(test));
+        self
+    }
+
+    /// Measures `capacity` in bytes. `heap_size` gives those that a response holds; the guard adds
+    /// the key, the tags and its own bookkeeping.
+    pub fn weigher(mut self, heap_size: impl Fn(&V) -> usize + Send + Sync + 'static) -> Self {
+        self.target.weigher = Some(Box::new(heap_size));
+        self
+    }
+
+    /// Tags each entry, for [`invalidate_tag`](StampedeGuardLayer::invalidate_tag).
+    pub fn tags<T>(mut self, of: impl Fn(&K, &V) -> T + Send + Sync + 'static) -> Self
+    where
+        T: IntoIterator<Item: AsRef<str>>,
+    {
+        self.target.tags = Some(Box::new(move |key, value| {
+            of(key, value).into_iter().map(|tag| tag_label(tag.as_ref()).into()).collect()
+        }));
+        self
+    }
+}
+
+impl<Req, K, V: Clone> Keyed<Req, K, V>
+where
+    Self: Protocol<Value = V, Reason = ()>,
+{
+    fn judge(&self, key: &K, value: &V) -> Verdict<Self> {
+        let passes = |test: &Option<Rule<V, bool>>| test.as_ref().is_none_or(|test| test(value));
+        if !passes(&self.share_if) {
+            return Verdict::Unshareable(());
+        }
+        let lifetime = if passes(&self.store_if) {
+            let stated = self.lifetime.as_ref().and_then(|of| of(value));
+            stated
+                .map_or(Lifetime::Usual, |total| Lifetime::Stated { total, spent: Duration::ZERO })
+        } else {
+            Lifetime::Momentary
+        };
+        Verdict::Shareable(Shareable {
+            value: value.clone(),
+            terms: Terms { lifetime, ..Terms::default() },
+            keep_expired: false,
+            tags: self.tags.as_ref().map_or(Vec::new(), |of| of(key, value)),
+            heap_size: self.weigher.as_ref().map_or(0, |weigh| weigh(value)),
+            variant: None,
+        })
+    }
+}
+
+impl<Req: 'static, K, V> Protocol for Keyed<Req, K, V>
+where
+    K: Hash + Eq + Clone + Send + Sync + 'static,
+    V: Send + Sync + 'static,
+{
+    type Key = K;
+    type Value = V;
+    type Split = Infallible;
+    type Reason = ();
+    type Failure = Error;
+
+    fn lost() -> Error {
+        Error::lost()
+    }
+}
+
+impl<Req, K, V> Configure for Keyed<Req, K, V>
+where
+    Self: Protocol,
+{
+    fn capacity(&mut self, chosen: Option<usize>) -> Result<Capacity, ConfigError> {
+        Ok(match self.weigher {
+            Some(_) => Capacity::Bytes { total: chosen.unwrap_or(DEFAULT_BYTES), headroom: 0 },
+            None => Capacity::Entries(chosen.unwrap_or(DEFAULT_ENTRIES)),
+        })
+    }
+}
+
+impl<Req, K, V> fmt::Debug for Keyed<Req, K, V> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Keyed").finish_non_exhaustive()
+    }
+}
