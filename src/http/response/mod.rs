@@ -9,6 +9,7 @@ mod revalidation;
 mod sharing;
 mod stored;
 mod tags;
+mod values;
 mod vary;
 
 pub(super) use self::conditional::{make_plain, tailor};

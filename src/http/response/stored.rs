@@ -1,14 +1,14 @@
 //! A response in the form that is kept and replayed.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::{AGE, CACHE_STATUS, CONNECTION, DATE, RETRY_AFTER};
+use http::header::{AGE, CACHE_STATUS, CONNECTION, RETRY_AFTER};
 use http::response::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 
-use super::{Tags, Vary};
+use super::{Tags, Vary, values};
 use crate::http::ResponseBody;
 use crate::http::request::{is_connection_header, is_trace_header};
 use crate::http::status::Status;
@@ -31,13 +31,9 @@ pub struct Stored {
 impl Stored {
     /// Copies what others may see of a response's head.
     pub(crate) fn new(response: &Parts, private: &[HeaderName], reports_status: bool) -> Self {
-        let mut headers = HeaderMap::with_capacity(response.headers.keys_len() + 3);
+        let mut headers = HeaderMap::with_capacity(response.headers.keys_len() + 2);
         headers.insert(AGE, HeaderValue::from_static("0"));
         copy_shareable(&response.headers, private, &mut headers);
-        if !headers.contains_key(DATE) {
-            let now = httpdate::fmt_http_date(SystemTime::now());
-            headers.insert(DATE, now.try_into().expect("a date is a valid header value"));
-        }
         if reports_status {
             Status::HIT.append_to(&mut headers);
         }
@@ -69,7 +65,7 @@ impl Stored {
         *response.status_mut() = self.status;
         *response.headers_mut() = self.headers.clone();
         if let Some(age) = response.headers_mut().values_mut().next() {
-            *age = seconds_value(self.age(stored_for).as_secs());
+            *age = values::seconds(self.age(stored_for).as_secs());
         }
         response
     }
@@ -112,26 +108,13 @@ impl Stored {
     }
 }
 
-/// Copies the values into one block of their own: parsed ones would pin their whole read buffer.
 fn copy_shareable(from: &HeaderMap, private: &[HeaderName], to: &mut HeaderMap) {
     let nominated: Vec<_> = members(from, CONNECTION).collect();
-    let is_nominated =
-        |name: &str| nominated.iter().any(|it| it.eq_ignore_ascii_case(name.as_bytes()));
-    let shareable: Vec<_> = from
-        .iter()
-        .filter(|(name, _)| {
-            !is_leaders_alone(name.as_str())
-                && !private.contains(name)
-                && !is_nominated(name.as_str())
-        })
-        .collect();
-    let values: Vec<_> = shareable.iter().map(|(_, value)| value.as_bytes()).collect();
-    let mut block = Bytes::from(values.concat());
-    for (name, value) in shareable {
-        let mut copy = HeaderValue::from_maybe_shared(block.split_to(value.len()))
-            .expect("a copy of a valid value");
-        copy.set_sensitive(value.is_sensitive());
-        to.append(name, copy);
+    for (name, value) in from {
+        let is_nominated = nominated.iter().any(|it| it.eq_ignore_ascii_case(name.as_ref()));
+        if !is_nominated && !is_leaders_alone(name.as_str()) && !private.contains(name) {
+            to.append(name, values::interned(name, value).unwrap_or_else(|| values::copied(value)));
+        }
     }
 }
 
@@ -145,29 +128,6 @@ fn is_leaders_alone(name: &str) -> bool {
     ) || is_connection_header(name)
         || is_trace_header(name)
         || ["ratelimit", "x-ratelimit", "x-rate-limit"].iter().any(|start| name.starts_with(start))
-}
-
-/// A number as a header value. Those under 10,000 are cut from a table, with no allocation.
-#[inline]
-fn seconds_value(seconds: u64) -> HeaderValue {
-    static DIGITS: [u8; 40_000] = {
-        let mut digits = [0; 40_000];
-        let mut at = 0;
-        while at < digits.len() {
-            digits[at] = b'0' + (at / 4 / [1000, 100, 10, 1][at % 4] % 10) as u8;
-            at += 1;
-        }
-        digits
-    };
-    static TABLE: &str = match str::from_utf8(&DIGITS) {
-        Ok(table) => table,
-        Err(_) => unreachable!(),
-    };
-    if seconds >= 10_000 {
-        return seconds.into();
-    }
-    let end = 4 * (seconds as usize + 1);
-    HeaderValue::from_static(&TABLE[end - 1 - seconds.checked_ilog10().unwrap_or(0) as usize..end])
 }
 
 /// A failure as waiters get it.
