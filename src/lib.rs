@@ -1,4 +1,25 @@
 //! Stops cache stampedes in any tower service.
+//!
+//! When a hot entry expires or a cache starts cold, [`StampedeGuardLayer`] keeps the crowd away
+//! from the origin: equal requests collapse into one call, stale values are served while one call
+//! refreshes, and expiries are spread out and anticipated.
+//!
+//! ```
+//! use std::time::Duration;
+//! use axum::{Router, routing::get};
+//! use tower_stampede::StampedeGuardLayer;
+//!
+//! let guard = StampedeGuardLayer::http().ttl(Duration::from_secs(60)).build();
+//! let app: Router = Router::new().route("/featured", get(async || "a slow page")).layer(guard);
+//! ```
+//!
+//! [`StampedeGuardLayer::keyed`] does the same for any other service. [`Builder`] has the options.
+//!
+//! # Features
+//!
+//! - `http` (default): `StampedeGuardLayer::http`.
+//! - `axum` (default): keys requests inside `Router::nest` by their whole path. Keep it on
+//!   wherever the guard is used with axum.
 
 mod builder;
 mod engine;
@@ -22,3 +43,10 @@ pub use self::invalidation::Invalidation;
 pub use self::keyed::Keyed;
 pub use self::layer::StampedeGuardLayer;
 pub use self::service::StampedeGuard;
+
+/// Compiles and runs the manual's code.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/behaviour.md")]
+#[doc = include_str!("../docs/http.md")]
+struct Manual;

@@ -28,9 +28,14 @@ pub struct Contender {
 
 impl Contender {
     /// Each thread works on its own clone of `state`.
-    pub fn new<S: Clone + Sync + 'static>(name: &'static str, state: S, operation: impl AsyncFn(&mut S, u64) + Sync + 'static) -> Self {
+    pub fn new<S: Clone + Sync + 'static>(
+        name: &'static str,
+        state: S,
+        operation: impl AsyncFn(&mut S, u64) + Sync + 'static,
+    ) -> Self {
         let run: Runner = Box::new(move |numbers, start| {
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+            let runtime =
+                tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
             let mut state = state.clone();
             start.wait();
             runtime.block_on(async {
@@ -57,7 +62,8 @@ impl Contender {
             ((self.run)(first..first + count, &start), ORIGIN_CALLS.get())
         };
         let results: Vec<_> = std::thread::scope(|scope| {
-            let handles: Vec<_> = (0..threads).map(|thread| scope.spawn(move || work(thread))).collect();
+            let handles: Vec<_> =
+                (0..threads).map(|thread| scope.spawn(move || work(thread))).collect();
             handles.into_iter().map(|handle| handle.join().unwrap()).collect()
         });
         let slowest = results.iter().map(|(time, _)| *time).max().unwrap();
@@ -75,7 +81,12 @@ pub struct Race {
 
 impl Race {
     pub fn new(title: &str, contenders: impl FnOnce() -> Vec<Contender> + 'static) -> Self {
-        Self { title: title.to_owned(), threads: 1, warm_up: 20_000, contenders: Box::new(contenders) }
+        Self {
+            title: title.to_owned(),
+            threads: 1,
+            warm_up: 20_000,
+            contenders: Box::new(contenders),
+        }
     }
 
     pub fn on_threads(self, threads: u64) -> Self {
@@ -105,7 +116,11 @@ impl Race {
                 let first = 2 * self.warm_up + round * count * self.threads;
                 let (nanos, calls) = contender.round(first, count, self.threads);
                 let expected = if contender.calls_origin { count * self.threads } else { 0 };
-                assert_eq!(calls, expected, "origin calls of {} in {:?}", contender.name, self.title);
+                assert_eq!(
+                    calls, expected,
+                    "origin calls of {} in {:?}",
+                    contender.name, self.title
+                );
                 times.push(nanos);
             }
         }

@@ -18,16 +18,33 @@ const KEYS: u64 = 100_000;
 const ENTRIES: usize = 110_000;
 
 pub fn races() -> Vec<Race> {
-    let against_all = |workload| move || vec![floor(workload), guard(workload), resilience(workload), axum_cache(workload), http_cache(workload), hitbox(workload)];
+    let against_all = |workload| {
+        move || {
+            vec![
+                floor(workload),
+                guard(workload),
+                resilience(workload),
+                axum_cache(workload),
+                http_cache(workload),
+                hitbox(workload),
+            ]
+        }
+    };
     let against_floor = |workload| move || vec![floor(workload), guard(workload)];
-    let misses = || [floor, guard, http_cache, hitbox].map(|make| make(Workload::Misses).calling_origin()).into();
+    let misses = || {
+        [floor, guard, http_cache, hitbox]
+            .map(|make| make(Workload::Misses).calling_origin())
+            .into()
+    };
     vec![
         Race::new("HTTP hit", against_all(Workload::OneKey)),
         Race::new("HTTP hit", against_all(Workload::OneKey)).on_threads(2),
         Race::new("HTTP hit, 100,000 keys", against_all(Workload::Keys(KEYS))).over_keys(KEYS),
         Race::new("HTTP hit with Vary", against_floor(Workload::Vary)),
         Race::new("HTTP 304 from the store", against_floor(Workload::Conditional)),
-        Race::new("HTTP bypass", || vec![floor(Workload::Bypass), guard(Workload::Bypass).calling_origin()]),
+        Race::new("HTTP bypass", || {
+            vec![floor(Workload::Bypass), guard(Workload::Bypass).calling_origin()]
+        }),
         Race::new("HTTP miss, store full", misses).over_keys(KEYS),
     ]
 }
@@ -38,7 +55,9 @@ where
     In: Default + 'static,
     Out: Body + 'static,
 {
-    Contender::new(name, service, async move |service: &mut S, number| workload.send(service, number).await)
+    Contender::new(name, service, async move |service: &mut S, number| {
+        workload.send(service, number).await
+    })
 }
 
 fn floor(workload: Workload) -> Contender {
@@ -61,8 +80,15 @@ fn resilience(workload: Workload) -> Contender {
 }
 
 fn axum_cache(workload: Workload) -> Contender {
-    let origin = ServiceExt::<Request<axum::body::Body>>::map_response(Origin(workload), |response| response.map(axum::body::Body::new));
-    contender("axum-response-cache", workload, axum_response_cache::CacheLayer::with_lifespan(TTL).layer(origin))
+    let origin =
+        ServiceExt::<Request<axum::body::Body>>::map_response(Origin(workload), |response| {
+            response.map(axum::body::Body::new)
+        });
+    contender(
+        "axum-response-cache",
+        workload,
+        axum_response_cache::CacheLayer::with_lifespan(TTL).layer(origin),
+    )
 }
 
 fn http_cache(workload: Workload) -> Contender {
@@ -74,7 +100,10 @@ fn http_cache(workload: Workload) -> Contender {
 fn hitbox(workload: Workload) -> Contender {
     use hitbox_http::extractors::{Method, path::PathExtractor};
     use hitbox_http::predicates::{NeutralRequestPredicate, NeutralResponsePredicate};
-    let backend = hitbox_moka::MokaBackend::builder().max_entries(ENTRIES as u64).value_format(hitbox_backend::format::BincodeFormat).build();
+    let backend = hitbox_moka::MokaBackend::builder()
+        .max_entries(ENTRIES as u64)
+        .value_format(hitbox_backend::format::BincodeFormat)
+        .build();
     let config = hitbox::Config::builder()
         .request_predicate(NeutralRequestPredicate::<Empty<Bytes>>::new())
         .response_predicate(NeutralResponsePredicate::<Full<Bytes>>::new())

@@ -14,7 +14,8 @@ const ENTRIES: u64 = 100_000;
 
 pub fn races() -> Vec<Race> {
     let hits = || vec![guard(|_| 7), moka(|_| 7), amalgam()];
-    let misses = || vec![guard(|number| number).calling_origin(), moka(|number| number).calling_origin()];
+    let misses =
+        || vec![guard(|number| number).calling_origin(), moka(|number| number).calling_origin()];
     vec![
         Race::new("keyed hit", hits),
         Race::new("keyed hit", hits).on_threads(2),
@@ -28,10 +29,17 @@ async fn origin(key: u64) -> Result<u64, Infallible> {
 }
 
 fn guard(key: impl Fn(u64) -> u64 + Sync + 'static) -> Contender {
-    let layer = StampedeGuardLayer::keyed(|key: &u64| Some(*key)).ttl(TTL).capacity(ENTRIES as usize).build();
-    Contender::new("tower-stampede", layer.layer(service_fn(origin)), async move |service, number| {
-        black_box(service.ready().await.unwrap().call(black_box(key(number))).await.unwrap());
-    })
+    let layer = StampedeGuardLayer::keyed(|key: &u64| Some(*key))
+        .ttl(TTL)
+        .capacity(ENTRIES as usize)
+        .build();
+    Contender::new(
+        "tower-stampede",
+        layer.layer(service_fn(origin)),
+        async move |service, number| {
+            black_box(service.ready().await.unwrap().call(black_box(key(number))).await.unwrap());
+        },
+    )
 }
 
 fn moka(key: impl Fn(u64) -> u64 + Sync + 'static) -> Contender {

@@ -14,7 +14,11 @@ mod workload;
 
 fn main() {
     let filter = std::env::args().nth(1).unwrap_or_default().to_lowercase();
-    let mut races = http::races().into_iter().chain(keyed::races()).filter(|race| format!("{}.", race.title.to_lowercase()).contains(&filter)).peekable();
+    let mut races = http::races()
+        .into_iter()
+        .chain(keyed::races())
+        .filter(|race| format!("{}.", race.title.to_lowercase()).contains(&filter))
+        .peekable();
     assert!(races.peek().is_some(), "no benchmark has {filter:?} in its title");
     races.for_each(|race| race.run());
 }

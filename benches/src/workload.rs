@@ -46,7 +46,9 @@ impl Workload {
         headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip, deflate, br"));
         match self {
             Self::Conditional => headers.insert(IF_NONE_MATCH, TAG),
-            Self::Bypass => headers.insert(COOKIE, HeaderValue::from_static("session=0123456789abcdef")),
+            Self::Bypass => {
+                headers.insert(COOKIE, HeaderValue::from_static("session=0123456789abcdef"))
+            }
             _ => headers.insert(ACCEPT_LANGUAGE, HeaderValue::from_static("en-GB,en;q=0.9")),
         };
         request
@@ -59,7 +61,9 @@ impl Workload {
         S: Service<Request<In>, Response = Response<Out>>,
     {
         let Ok(service) = service.ready().await else { panic!("the service is broken") };
-        let Ok(response) = service.call(self.request(number)).await else { panic!("the call failed") };
+        let Ok(response) = service.call(self.request(number)).await else {
+            panic!("the call failed")
+        };
         let (head, body) = response.into_parts();
         let mut body = pin!(body);
         let mut length = 0;

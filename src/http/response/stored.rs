@@ -58,15 +58,18 @@ impl Stored {
         self.age_when_stored.saturating_add(stored_for)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn replay<B>(&self, stored_for: Duration) -> Response<ResponseBody<B>> {
-        let mut response =
-            Response::new(ResponseBody::whole(self.body.clone(), self.trailers.clone()));
-        *response.status_mut() = self.status;
-        *response.headers_mut() = self.headers.clone();
-        if let Some(age) = response.headers_mut().values_mut().next() {
-            *age = values::seconds(self.age(stored_for).as_secs());
+        // Each part is made well before it is moved, which spares the processor a stall apiece.
+        let age = values::seconds(self.age(stored_for).as_secs());
+        let data = self.body.clone();
+        let mut headers = self.headers.clone();
+        if let Some(first) = headers.values_mut().next() {
+            *first = age;
         }
+        let mut response = Response::new(ResponseBody::whole(data, self.trailers.clone()));
+        *response.status_mut() = self.status;
+        *response.headers_mut() = headers;
         response
     }
 

@@ -1,0 +1,173 @@
+//! What only `keyed` has.
+
+use std::error::Error as _;
+use std::io;
+use std::sync::{Arc, Mutex};
+
+use tokio::time::sleep;
+use tower::{BoxError, Layer, ServiceBuilder, ServiceExt, service_fn};
+use tower_stampede::{Builder, Keyed, StampedeGuardLayer};
+use tracing::Instrument;
+
+use crate::rig::*;
+
+type Plain = Keyed<u32, u32, String>;
+
+/// Key 0 bypasses.
+fn builder() -> Builder<Plain> {
+    StampedeGuardLayer::keyed(|key: &u32| (*key > 0).then_some(*key)).ttl(secs(60)).seed(7)
+}
+
+fn wrap(layer: &StampedeGuardLayer<Plain>, inner: &Svc) -> Svc {
+    Svc::new(layer.layer(inner.clone()).map_err(BoxError::from))
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_without_a_key_runs_inline_and_alone() {
+    tokio::task_local!(static CALLER: u32);
+    let origin = Origin::new(async |call, _| {
+        sleep(ms(10)).await;
+        Ok(format!("{call} for {}", CALLER.get()))
+    });
+    let limited = ServiceBuilder::new().concurrency_limit(1).service(origin.service.clone());
+    let guard = wrap(&builder().build(), &Svc::new(limited));
+    let requests =
+        (1..=3).map(|caller| tokio::spawn(CALLER.scope(caller, guard.clone().oneshot(0))));
+    assert_eq!(outcomes(requests.collect()).await, ["1 for 1", "2 for 2", "3 for 3"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stated_lifetime_is_never_overrun() {
+    let layer = builder().lifetime(|text| (text == "v1").then_some(secs(10))).build();
+    let guard = wrap(&layer, &Origin::versions(ms(0)).service);
+    for (pause, expected) in [(0, "v1"), (4, "v1"), (6, "v2"), (29, "v2")] {
+        sleep(secs(pause)).await;
+        assert_eq!(get(&guard, 1).await.unwrap(), expected);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn jitter_brings_the_refresh_of_a_stated_lifetime_forward() {
+    let origin = Origin::versions(ms(0));
+    let layer = builder().lifetime(|_| Some(secs(100))).max_background(1000).build();
+    let guard = wrap(&layer, &origin.service);
+    let mut calls = Vec::new();
+    for pause in [0, 79, 11, 9] {
+        sleep(secs(pause)).await;
+        outcomes((1..=1000).map(|key| start(&guard, key)).collect()).await;
+        sleep(ms(1)).await;
+        calls.push(origin.calls());
+    }
+    assert!(matches!(calls[..], [1000, 1000, 1450..1550, 1920..1980]), "{calls:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_response_that_is_not_stored_still_serves_its_waiters() {
+    let guard =
+        wrap(&builder().store_if(|text| text != "v1").build(), &Origin::versions(ms(10)).service);
+    for expected in ["v1", "v2", "v2"] {
+        assert_eq!(outcomes(crowd(&guard, 1, 5)).await, [expected; 5]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn capacity_counts_entries_without_a_weigher() {
+    for (keys, fit) in [(100, true), (101, false)] {
+        let origin = Origin::versions(ms(0));
+        let guard = wrap(&builder().capacity(100).build(), &origin.service);
+        for key in (1..=keys).chain(1..=keys) {
+            get(&guard, key).await.unwrap();
+        }
+        assert_eq!(origin.calls() == keys as usize, fit);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_value_heavier_than_the_store_evicts_nothing() {
+    let origin = Origin::new(|_, key| after(ms(0), Ok("x".repeat(key as usize))));
+    let guard = wrap(&builder().weigher(String::len).capacity(10_000).build(), &origin.service);
+    for key in [1, 20_000, 20_000, 1] {
+        assert_eq!(get(&guard, key).await.unwrap().len(), key as usize);
+    }
+    assert_eq!(origin.calls(), 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tag_purge_reaches_every_batch() {
+    let origin = Origin::versions(ms(0));
+    let layer = builder().tags(|key, _| [if key % 2 == 0 { "even" } else { "odd" }]).build();
+    let guard = wrap(&layer, &origin.service);
+    for expected_calls in [2000, 3000] {
+        outcomes((1..=2000).map(|key| start(&guard, key)).collect()).await;
+        assert_eq!(origin.calls(), expected_calls);
+        layer.invalidate_tag(" even ").await.unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn every_waiter_can_reach_the_inner_error() {
+    let failing = service_fn(async |_: &str| {
+        after(ms(10), Err::<(), _>(io::Error::from(io::ErrorKind::TimedOut))).await
+    });
+    let new_layer = || StampedeGuardLayer::keyed(|name: &&str| Some(name.to_string())).build();
+    let outer = new_layer();
+    let guard = ServiceBuilder::new().layer(outer.clone()).layer(new_layer()).service(failing);
+    for result in futures_util::future::join_all((0..5).map(|_| guard.clone().oneshot("key"))).await
+    {
+        let error = result.unwrap_err().clone();
+        assert_eq!(error.downcast_ref::<io::Error>().unwrap().kind(), io::ErrorKind::TimedOut);
+        assert!(error.source().unwrap().is::<io::Error>() && !error.is_lost());
+    }
+    outer.invalidate("key").await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_and_refreshes_run_in_their_callers_span_and_context() {
+    tokio::task_local!(static USER: &'static str);
+    let _subscriber = tracing::subscriber::set_default(tracing_subscriber::registry());
+    let seen = Arc::new(Mutex::new(Vec::new()));
+    let log = seen.clone();
+    let origin = Origin::new(move |_, _| {
+        let log = log.clone();
+        async move {
+            sleep(ms(10)).await;
+            log.lock()
+                .unwrap()
+                .push((USER.get(), tracing::Span::current().metadata().unwrap().name()));
+            Ok(String::new())
+        }
+    });
+    let guard = wrap(
+        &builder().carry_context(|call| USER.scope(USER.get(), call)).build(),
+        &origin.service,
+    );
+    for (user, span) in
+        [("ann", tracing::info_span!("first")), ("bob", tracing::info_span!("second"))]
+    {
+        USER.scope(user, get(&guard, 1)).instrument(span).await.unwrap();
+        sleep(secs(80)).await;
+    }
+    assert_eq!(*seen.lock().unwrap(), [("ann", "first"), ("bob", "second")]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_panicking_rule_fails_its_own_request_only() {
+    let layer = builder().store_if(|text| text != "v1" || panic!("a scripted panic")).build();
+    let guard = wrap(&layer, &Origin::versions(ms(10)).service);
+    assert_eq!(outcomes(crowd(&guard, 1, 3)).await, ["panic", "v2", "v2"]);
+}
+
+#[test]
+fn a_call_dropped_with_its_runtime_does_not_block_its_key() {
+    let runtime = || {
+        tokio::runtime::Builder::new_current_thread()
+            .enable_time()
+            .start_paused(true)
+            .build()
+            .unwrap()
+    };
+    let guard = wrap(&builder().build(), &Origin::versions(secs(1)).service);
+    runtime().block_on(async { tokio::time::timeout(ms(10), get(&guard, 1)).await.unwrap_err() });
+    let answer = runtime().block_on(async { tokio::time::timeout(secs(2), get(&guard, 1)).await });
+    assert_eq!(answer.unwrap().unwrap(), "v2");
+}

@@ -1,0 +1,45 @@
+//! A bad option is named.
+
+use tower_stampede::StampedeGuardLayer;
+
+use crate::rig::secs;
+
+#[test]
+fn each_bad_option_is_named() {
+    let http = StampedeGuardLayer::http;
+    let cases = [
+        (http().early_refresh(f64::NAN), "early_refresh", "NaN"),
+        (http().early_refresh(-1.0), "early_refresh", "-1"),
+        (http().early_refresh(f64::INFINITY), "early_refresh", "inf"),
+        (http().jitter(-0.1), "jitter", "-0.1"),
+        (http().jitter(20.0), "jitter", "0 to 1"),
+        (http().jitter(f64::NAN), "jitter", "NaN"),
+        (http().capacity(0), "capacity", "above zero"),
+        (http().fill_timeout(secs(0)), "fill_timeout", "above zero"),
+        (http().backoff(secs(2), secs(1)), "backoff", "2s"),
+        (http().capacity(1000).max_body(251), "max_body", "capacity"),
+        (http().only_paths(["api"]), "only_paths", "\"api\""),
+        (http().skip_paths(["/a", "/b?c"]), "skip_paths", "/b?c"),
+        (http().skip_paths(["/admin*"]), "skip_paths", "whole segment"),
+        (http().key_on_header("x y"), "key_on_header", "\"x y\""),
+        (http().key_on_header("Range"), "key_on_header", "range"),
+        (http().ignore_header("x-*"), "ignore_header", "x-*"),
+        (http().ignore_header("Host"), "ignore_header", "host"),
+        (http().key_on_cookie("a=b"), "key_on_cookie", "a=b"),
+        (http().ignore_cookie(""), "ignore_cookie", "\"\""),
+        (http().ignore_query_param("*_id"), "ignore_query_param", "*_id"),
+        (http().targeted_field(""), "targeted_field", "\"\""),
+    ];
+    for (builder, option, detail) in cases {
+        let error = builder.try_build().unwrap_err();
+        let message = error.to_string();
+        assert_eq!(error.option(), option);
+        assert!(message.contains(option) && message.contains(detail), "{message}");
+    }
+}
+
+#[test]
+#[should_panic(expected = "invalid `jitter`")]
+fn build_panics_with_the_same_message() {
+    StampedeGuardLayer::http().build().derive().jitter(-1.0).build();
+}

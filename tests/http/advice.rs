@@ -1,0 +1,49 @@
+//! The guard names what ruins its hit rate, once, and logs no value.
+
+use std::io::Write;
+use std::sync::{Arc, Mutex};
+
+use crate::site::*;
+
+#[derive(Clone, Default)]
+struct Log(Arc<Mutex<Vec<u8>>>);
+
+impl Write for Log {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        self.0.lock().unwrap().write(bytes)
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+/// What is logged over 300 requests with header `name`, and the guard's `Debug` after them.
+async fn logged(name: &str, value: impl Fn(usize) -> String) -> Vec<String> {
+    let log = Log::default();
+    let writer = log.clone();
+    let _subscriber = tracing::subscriber::set_default(
+        tracing_subscriber::fmt().with_writer(move || writer.clone()).finish(),
+    );
+    let site = Site::versions(usual(), 200, &[]);
+    for number in 0..300 {
+        site.send(&format!("/{number}"), &[(name, &value(number)), ("accept", "*/*")]).await;
+    }
+    let text = String::from_utf8(log.0.lock().unwrap().clone()).unwrap();
+    assert!(!format!("{text} {:?}", site.guard).contains("secret"), "{text}");
+    text.lines().map(str::to_owned).collect()
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_culprit_is_named_once_with_its_cure() {
+    let cases = [
+        ("x-edge-id", "secret", ".ignore_header(\"x-edge-id\")"),
+        ("cookie", "secret==; secret; _ga=secret", "[\"_ga\"]. Add `.ignore_cookie"),
+        ("authorization", "Bearer secret", ".key_on_header(\"authorization\")"),
+    ];
+    for (name, value, cure) in cases {
+        let lines = logged(name, |number| format!("{value}{number}")).await;
+        assert!(matches!(&lines[..], [line] if line.contains(cure)), "{lines:?}");
+    }
+    assert_eq!(logged("x-tenant", |number| format!("secret{}", number % 30)).await, [""; 0]);
+}

@@ -1,0 +1,15 @@
+//! The HTTP layer, through its public interface.
+
+mod advice;
+mod bodies;
+mod company;
+mod conditionals;
+mod freshness;
+mod invalidation;
+mod keys;
+mod properties;
+mod revalidation;
+mod routing;
+mod sharing;
+mod site;
+mod variants;
