@@ -21,7 +21,7 @@ pub struct Builder<T> {
     pub(crate) lifetimes: Lifetimes,
     settings: Settings,
     capacity: Option<usize>,
-    error: Option<ConfigError>,
+    pub(crate) error: Option<ConfigError>,
 }
 
 /// What [`StampedeGuardLayer::derive`] builds: a layer over an existing store.
@@ -29,9 +29,13 @@ pub struct Derived<P: Protocol>(Arc<Engine<P>>);
 
 /// A protocol that a new store can be built for.
 pub trait Configure: Protocol {
-    /// What the user's `capacity` measures, and its default.
+    /// Settles what depends on the other options, and says what `capacity` measures.
     #[doc(hidden)]
-    fn capacity(&mut self, chosen: Option<usize>) -> Result<Capacity, ConfigError>;
+    fn complete(
+        &mut self,
+        capacity: Option<usize>,
+        lifetimes: &Lifetimes,
+    ) -> Result<Capacity, ConfigError>;
 }
 
 impl<T> Builder<T> {
@@ -43,6 +47,24 @@ impl<T> Builder<T> {
     /// Keeps the first problem for `build` to report.
     pub(crate) fn reject(&mut self, option: &'static str, problem: impl fmt::Display) {
         self.error.get_or_insert_with(|| ConfigError::new(option, problem));
+    }
+
+    #[cfg(feature = "http")]
+    pub(crate) fn map<U>(self, change: impl FnOnce(T) -> U) -> Builder<U> {
+        let Self { target, lifetimes, settings, capacity, error } = self;
+        Builder { target: change(target), lifetimes, settings, capacity, error }
+    }
+
+    /// Parses the values of `option`, or rejects it.
+    #[cfg(feature = "http")]
+    pub(crate) fn parse_all<V>(
+        &mut self,
+        option: &'static str,
+        texts: impl IntoIterator<Item: AsRef<str>>,
+        parse: impl Fn(&str) -> Result<V, String>,
+    ) -> Vec<V> {
+        let parsed: Result<_, _> = texts.into_iter().map(|text| parse(text.as_ref())).collect();
+        parsed.map_err(|problem| self.reject(option, problem)).unwrap_or_default()
     }
 
     /// How long a response that states no lifetime of its own stays fresh.
@@ -189,7 +211,7 @@ impl<P: Configure> Builder<P> {
     /// Builds the layer and its store, or names the first invalid option.
     pub fn try_build(mut self) -> Result<StampedeGuardLayer<P>, ConfigError> {
         self.error.map_or(Ok(()), Err)?;
-        let capacity = self.target.capacity(self.capacity)?;
+        let capacity = self.target.complete(self.capacity, &self.lifetimes)?;
         let engine = Engine::new(self.target, capacity, self.settings);
         Ok(StampedeGuardLayer::new(Arc::new(engine), self.lifetimes))
     }

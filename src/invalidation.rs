@@ -15,16 +15,20 @@ use crate::{InvalidateError, StampedeGuardLayer};
 #[must_use = "an invalidation does nothing until it is awaited"]
 pub struct Invalidation<P: Protocol> {
     engine: Arc<Engine<P>>,
-    purge: Result<Purge<P::Key>, InvalidateError>,
+    purges: Result<Vec<Purge<P::Key>>, InvalidateError>,
     severity: Severity,
 }
 
 impl<P: Protocol> StampedeGuardLayer<P> {
     pub(crate) fn invalidation(
         &self,
-        purge: Result<Purge<P::Key>, InvalidateError>,
+        purges: Result<impl Into<Vec<Purge<P::Key>>>, InvalidateError>,
     ) -> Invalidation<P> {
-        Invalidation { engine: self.0.engine.clone(), purge, severity: Severity::Remove }
+        Invalidation {
+            engine: self.0.engine.clone(),
+            purges: purges.map(Into::into),
+            severity: Severity::Remove,
+        }
     }
 }
 
@@ -44,7 +48,10 @@ impl<P: Protocol> IntoFuture for Invalidation<P> {
     type IntoFuture = BoxFuture<'static, Self::Output>;
 
     fn into_future(self) -> Self::IntoFuture {
-        Box::pin(async move { self.purge.map(|purge| self.engine.purge(&purge, self.severity)) })
+        Box::pin(async move {
+            self.purges?.iter().for_each(|purge| self.engine.purge(purge, self.severity));
+            Ok(())
+        })
     }
 }
 

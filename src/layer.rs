@@ -37,12 +37,12 @@ impl<P: Protocol> StampedeGuardLayer<P> {
 
     /// Invalidates every entry with `tag`. Letter case matters; spaces around it do not.
     pub fn invalidate_tag(&self, tag: impl AsRef<str>) -> Invalidation<P> {
-        self.invalidation(Ok(Purge::Tags(tag_label(tag.as_ref()).into())))
+        self.invalidation(Ok([Purge::Tags(tag_label(tag.as_ref()).into())]))
     }
 
     /// Invalidates everything.
     pub fn clear(&self) -> Invalidation<P> {
-        self.invalidation(Ok(Purge::All))
+        self.invalidation(Ok([Purge::All]))
     }
 }
 

@@ -20,11 +20,14 @@
 //! - `http` (default): `StampedeGuardLayer::http`.
 //! - `axum` (default): keys requests inside `Router::nest` by their whole path. Keep it on
 //!   wherever the guard is used with axum.
+//! - `grpc`: `StampedeGuardLayer::grpc`, for tonic servers and clients.
 
 mod builder;
 mod engine;
 mod error;
 mod future;
+#[cfg(feature = "grpc")]
+mod grpc;
 #[cfg(feature = "http")]
 mod http;
 mod invalidation;
@@ -37,16 +40,19 @@ mod sync;
 pub use self::builder::{Builder, Derived};
 pub use self::error::{ConfigError, Error, InvalidateError};
 pub use self::future::ResponseFuture;
+#[cfg(feature = "grpc")]
+pub use self::grpc::{Grpc, GrpcMethod};
 #[cfg(feature = "http")]
-pub use self::http::{Http, ResponseBody, Tags};
+pub use self::http::{BodyKeyed, GuardBody, Http, Share, Tags};
 pub use self::invalidation::Invalidation;
 pub use self::keyed::Keyed;
 pub use self::layer::StampedeGuardLayer;
 pub use self::service::StampedeGuard;
 
 /// Compiles and runs the manual's code.
-#[cfg(doctest)]
+#[cfg(all(doctest, feature = "axum", feature = "grpc"))]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/behaviour.md")]
+#[doc = include_str!("../docs/grpc.md")]
 #[doc = include_str!("../docs/http.md")]
 struct Manual;

@@ -2,6 +2,8 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use crate::StampedeGuardLayer;
 use crate::engine::Protocol;
@@ -14,11 +16,14 @@ use crate::layer::{DefaultProtocol, Guard};
 pub struct StampedeGuard<S, P: Protocol = DefaultProtocol> {
     pub(crate) inner: S,
     pub(crate) guard: Arc<Guard<P>>,
+    /// Shared by the clones of this service alone, and never zero.
+    pub(crate) id: u64,
 }
 
 impl<S, P: Protocol> StampedeGuard<S, P> {
     pub(crate) fn new(inner: S, layer: &StampedeGuardLayer<P>) -> Self {
-        Self { inner, guard: layer.0.clone() }
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        Self { inner, guard: layer.0.clone(), id: NEXT_ID.fetch_add(1, Relaxed) }
     }
 
     /// The inner service.
@@ -34,7 +39,7 @@ impl<S, P: Protocol> StampedeGuard<S, P> {
 
 impl<S: Clone, P: Protocol> Clone for StampedeGuard<S, P> {
     fn clone(&self) -> Self {
-        Self { inner: self.inner.clone(), guard: self.guard.clone() }
+        Self { inner: self.inner.clone(), guard: self.guard.clone(), id: self.id }
     }
 }
 

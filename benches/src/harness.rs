@@ -35,7 +35,7 @@ impl Contender {
     ) -> Self {
         let run: Runner = Box::new(move |numbers, start| {
             let runtime =
-                tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+                tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
             let mut state = state.clone();
             start.wait();
             runtime.block_on(async {
@@ -96,6 +96,11 @@ impl Race {
     /// Warms up with enough operations to fill this many keys.
     pub fn over_keys(self, keys: u64) -> Self {
         Self { warm_up: self.warm_up.max(keys), ..self }
+    }
+
+    /// For operations so slow that the usual warm-up would take long.
+    pub fn of_slow_operations(self) -> Self {
+        Self { warm_up: 100, ..self }
     }
 
     pub fn run(self) {

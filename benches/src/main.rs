@@ -7,6 +7,7 @@
 //! A full stop ends a title, so `"HTTP hit."` runs that one alone. `ONLY=floor,tower-stampede`
 //! picks contenders.
 
+mod grpc;
 mod harness;
 mod http;
 mod keyed;
@@ -16,6 +17,7 @@ fn main() {
     let filter = std::env::args().nth(1).unwrap_or_default().to_lowercase();
     let mut races = http::races()
         .into_iter()
+        .chain(grpc::races())
         .chain(keyed::races())
         .filter(|race| format!("{}.", race.title.to_lowercase()).contains(&filter))
         .peekable();

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::flight::{Flight, Outcome};
 use super::freshness::Phase;
-use super::{Charge, Engine, Entry, Lifetimes, Presence, Protocol, Ticket, Verdict};
+use super::{Engine, Entry, Lifetimes, Presence, Protocol, Ticket, Verdict};
 
 /// The right and the duty to make a flight's next call. Dropping it passes both on.
 pub(super) struct Seat<P: Protocol> {
@@ -124,11 +124,6 @@ impl<P: Protocol, Own> Call<P, Own> {
     /// Whether that entry could stand in for a failure.
     pub fn has_fallback(&self) -> bool {
         self.previous().is_some_and(|entry| entry.freshness.phase(entry.age()) != Phase::Expired)
-    }
-
-    /// An empty charge on the memory budget, for a buffer.
-    pub fn charge(&self) -> Charge {
-        self.engine().memory.empty_charge()
     }
 
     /// Keeps the call going for a leader that has its response but not yet all of it.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 /// The user's options on how long responses live.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Lifetimes {
+pub struct Lifetimes {
     pub ttl: Option<Duration>,
     pub negative_ttl: Option<Duration>,
     pub jitter: f64,

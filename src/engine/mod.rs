@@ -39,7 +39,8 @@ use futures_util::future::BoxFuture;
 pub(crate) use self::call::Call;
 pub(crate) use self::entry::Entry;
 pub(crate) use self::flight::Presence;
-pub(crate) use self::freshness::{Lifetime, Lifetimes, Terms};
+pub use self::freshness::Lifetimes;
+pub(crate) use self::freshness::{Lifetime, Terms};
 pub(crate) use self::labels::{Label, tag_label};
 use self::ledger::Ledger;
 use self::memory::Memory;
@@ -134,6 +135,11 @@ impl<P: Protocol> Engine<P> {
             return None;
         }
         replay(&entry.value, age)
+    }
+
+    /// An empty charge on the memory budget, for a buffer.
+    pub fn charge(&self) -> Charge {
+        self.memory.empty_charge()
     }
 
     /// Tells this engine from every other that is alive.

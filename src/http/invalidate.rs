@@ -9,6 +9,7 @@ use iri_string::types::{UriAbsoluteStr, UriReferenceStr};
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 
 use super::Http;
+use super::dialect::{Dialect, Web};
 use super::request::{Target, host_label, path_label};
 use super::response::{group_label, groups};
 use crate::engine::{Engine, Label, Purge, Severity};
@@ -29,17 +30,17 @@ const UNWISE: &AsciiSet = &CONTROLS
     .add(b'|')
     .add(b'}');
 
-impl StampedeGuardLayer<Http> {
+impl<D: Web> StampedeGuardLayer<Http<D>> {
     /// Invalidates one URL, in all its variants and under either scheme.
     ///
     /// `https://shop.test/search?q=tea` names it on one host, and `/search?q=tea` on all.
-    pub fn invalidate_url(&self, url: impl AsRef<str>) -> Invalidation<Http> {
+    pub fn invalidate_url(&self, url: impl AsRef<str>) -> Invalidation<Http<D>> {
         let url = url.as_ref().trim();
         let uri = Uri::try_from(escape(url.as_bytes())).ok();
         let purge = match uri.filter(|uri| uri.scheme().is_some() || url.starts_with('/')) {
             Some(uri) => {
                 let host = uri.authority().map(|authority| authority.as_str().as_bytes());
-                Ok(Purge::Labels(self.0.engine.protocol.target.uri_label(&uri, host)))
+                Ok([Purge::Labels(self.0.engine.protocol.rules.target.uri_label(&uri, host))])
             }
             None => Err(InvalidateError(format!(
                 "{url:?} is not a URL that starts with a scheme or with `/`"
@@ -51,19 +52,19 @@ impl StampedeGuardLayer<Http> {
     /// Invalidates one path, over all hosts, queries and variants.
     ///
     /// It is the path as clients send it, with the prefix of any nested router.
-    pub fn invalidate_path(&self, path: impl AsRef<str>) -> Invalidation<Http> {
+    pub fn invalidate_path(&self, path: impl AsRef<str>) -> Invalidation<Http<D>> {
         self.invalidation(label_of(path.as_ref().trim()).map(|mut label| {
             label.push(0);
-            Purge::Labels(label.into())
+            [Purge::Labels(label.into())]
         }))
     }
 
     /// Invalidates every path that starts with `prefix`, over all hosts, queries and variants.
     ///
     /// `/news` covers `/newsletter` too; `/news/` does not. A final `*` changes nothing.
-    pub fn invalidate_prefix(&self, prefix: impl AsRef<str>) -> Invalidation<Http> {
+    pub fn invalidate_prefix(&self, prefix: impl AsRef<str>) -> Invalidation<Http<D>> {
         let prefix = prefix.as_ref().trim().trim_end_matches('*');
-        self.invalidation(label_of(prefix).map(|label| Purge::Labels(label.into())))
+        self.invalidation(label_of(prefix).map(|label| [Purge::Labels(label.into())]))
     }
 }
 
@@ -85,17 +86,17 @@ fn escape(url: &[u8]) -> String {
 }
 
 /// An unsafe request in flight.
-pub(super) struct Write {
-    engine: Arc<Engine<Http>>,
+pub(super) struct Write<D: Dialect> {
+    engine: Arc<Engine<Http<D>>>,
     labels: Vec<Label>,
     uri: Uri,
     host: Vec<u8>,
 }
 
-impl Write {
-    pub fn new(engine: &Arc<Engine<Http>>, request: &Parts) -> Self {
+impl<D: Dialect> Write<D> {
+    pub fn new(engine: &Arc<Engine<Http<D>>>, request: &Parts) -> Self {
         let target = Target::of(request);
-        let labels = engine.protocol.target.labels(&target);
+        let labels = engine.protocol.rules.target.labels(&target);
         Self { engine: engine.clone(), labels, uri: target.uri.clone(), host: target.host.to_vec() }
     }
 
@@ -134,6 +135,6 @@ impl Write {
         let base = format!("http://host{}", escape_all(self.uri.path().as_bytes()));
         let uri =
             reference.resolve_against(UriAbsoluteStr::new(&base).ok()?).to_string().parse().ok()?;
-        Some(self.engine.protocol.target.uri_label(&uri, Some(&self.host)))
+        Some(self.engine.protocol.rules.target.uri_label(&uri, Some(&self.host)))
     }
 }

@@ -1,19 +1,26 @@
 //! The HTTP protocol: a shared cache that misses when in doubt.
 //!
 //! [`request`] decides whether a request is guarded and what its key is; [`response`] whether a
-//! response is shared, for how long, and how it is replayed. [`service`] and [`fill`] take both
-//! through the engine.
+//! response is shared, for how long, and how it is replayed. A request that is neither a hit in
+//! [`service`] nor a [`bypass`] becomes a [`visitor`] of the engine. If it leads, [`fill`] sends it
+//! and [`arrival`] takes in the response. A [`dialect`] fits all this to gRPC.
 
 mod advice;
+mod arrival;
 mod body;
-mod fill;
+mod body_keyed;
+pub(crate) mod bypass;
+pub(crate) mod content;
+pub(crate) mod dialect;
+pub(crate) mod fill;
 mod invalidate;
 mod options;
-mod request;
-mod response;
+pub(crate) mod request;
+pub(crate) mod response;
 mod service;
-mod status;
+pub(crate) mod status;
 mod syntax;
+mod visitor;
 
 use std::fmt;
 use std::sync::Arc;
@@ -22,19 +29,29 @@ use std::time::Duration;
 use http::{HeaderName, StatusCode};
 
 use self::advice::Advice;
-pub use self::body::ResponseBody;
+pub use self::body::GuardBody;
+pub use self::body_keyed::BodyKeyed;
+use self::dialect::{Dialect, Plain};
 use self::request::{HeaderRules, Scope, TargetRules};
-pub use self::response::Tags;
 use self::response::{Failure, Stored, Vary};
+pub use self::response::{Share, Tags};
 use self::status::{Reason, Status};
 use crate::ConfigError;
 use crate::builder::{Configure, DEFAULT_BYTES};
-use crate::engine::{Capacity, Protocol};
+use crate::engine::{Capacity, Lifetimes, Protocol};
 
 const DEFAULT_MAX_BODY: usize = 8 << 20;
 
-/// The protocol of [`StampedeGuardLayer::http`](crate::StampedeGuardLayer::http).
-pub struct Http {
+/// The protocol of [`StampedeGuardLayer::http`](crate::StampedeGuardLayer::http), and with another
+/// `D` of [`BodyKeyed`] and gRPC guards.
+pub struct Http<D = Plain> {
+    pub(crate) rules: Rules,
+    pub(crate) dialect: D,
+}
+
+/// The user's options, in every dialect.
+#[expect(missing_debug_implementations, reason = "unnameable by users")]
+pub struct Rules {
     scope: Scope,
     target: TargetRules,
     headers: HeaderRules,
@@ -42,26 +59,31 @@ pub struct Http {
     targeted_fields: Vec<HeaderName>,
     /// `None` until the capacity is known, unless the user chose it.
     max_body: Option<usize>,
+    max_request_body: usize,
     stream_after: Duration,
     cache_status: bool,
     advice: Advice,
 }
 
-impl Http {
-    fn new() -> Self {
-        Self {
+impl<D> Http<D> {
+    pub(crate) fn new(dialect: D) -> Self {
+        let rules = Rules {
             scope: Scope::default(),
             target: TargetRules::default(),
             headers: HeaderRules::default(),
             obey_reloads: false,
             targeted_fields: Vec::new(),
             max_body: None,
+            max_request_body: 1 << 20,
             stream_after: Duration::from_millis(500),
             cache_status: true,
             advice: Advice::default(),
-        }
+        };
+        Self { rules, dialect }
     }
+}
 
+impl Rules {
     /// `status`, if it is to be reported.
     #[inline]
     fn report(&self, status: Status) -> Option<Status> {
@@ -69,7 +91,7 @@ impl Http {
     }
 }
 
-impl Protocol for Http {
+impl<D: Dialect> Protocol for Http<D> {
     type Key = Arc<[u8]>;
     type Value = Stored;
     type Split = Vary;
@@ -77,14 +99,19 @@ impl Protocol for Http {
     type Failure = Failure;
 
     fn lost() -> Failure {
-        Failure::bare(StatusCode::BAD_GATEWAY, None)
+        Failure::bare(D::summarize(StatusCode::BAD_GATEWAY, &http::HeaderMap::new()))
     }
 }
 
-impl Configure for Http {
-    fn capacity(&mut self, chosen: Option<usize>) -> Result<Capacity, ConfigError> {
-        let total = chosen.unwrap_or(DEFAULT_BYTES);
-        let max_body = *self.max_body.get_or_insert(DEFAULT_MAX_BODY.min(total / 8));
+impl<D: Dialect> Configure for Http<D> {
+    fn complete(
+        &mut self,
+        capacity: Option<usize>,
+        lifetimes: &Lifetimes,
+    ) -> Result<Capacity, ConfigError> {
+        self.dialect.complete(lifetimes)?;
+        let total = capacity.unwrap_or(DEFAULT_BYTES);
+        let max_body = *self.rules.max_body.get_or_insert(DEFAULT_MAX_BODY.min(total / 8));
         if max_body > total / 4 {
             let problem = format_args!("{max_body} bytes is over a quarter of `capacity`, {total}");
             return Err(ConfigError::new("max_body", problem));
@@ -94,7 +121,7 @@ impl Configure for Http {
     }
 }
 
-impl fmt::Debug for Http {
+impl<D> fmt::Debug for Http<D> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Http").finish_non_exhaustive()
     }

@@ -6,6 +6,7 @@ use http::HeaderName;
 use http::request::Parts;
 
 use super::Http;
+use super::dialect::{Dialect, Plain, Web};
 use super::request::{Extractor, PathPattern, Role};
 use super::syntax::NamePattern;
 use crate::{Builder, StampedeGuardLayer};
@@ -20,56 +21,15 @@ impl StampedeGuardLayer<Http> {
     /// Identity that is not in the URL or the headers, such as a peer address or a request
     /// extension, is invisible to it: see [`add_to_key`](Builder::add_to_key).
     pub fn http() -> Builder<Http> {
-        Builder::new(Http::new())
+        Builder::new(Http::new(Plain))
     }
 }
 
-/// Which requests are guarded.
-impl Builder<Http> {
-    /// Guards only these paths and those below them.
-    ///
-    /// Paths are whole, as clients send them, and match by segment in any letter case: `/api`
-    /// covers `/api/items` and not `/apiary`. `{id}` or `*` stands for any one segment.
-    pub fn only_paths(mut self, paths: impl IntoIterator<Item: AsRef<str>>) -> Self {
-        let paths = self.parse_all("only_paths", paths, PathPattern::parse);
-        self.target.scope.only.get_or_insert_default().extend(paths);
-        self
-    }
-
-    /// Never guards these paths or those below them. They match as in
-    /// [`only_paths`](Self::only_paths).
-    pub fn skip_paths(mut self, paths: impl IntoIterator<Item: AsRef<str>>) -> Self {
-        let paths = self.parse_all("skip_paths", paths, PathPattern::parse);
-        self.target.scope.skipped.extend(paths);
-        self
-    }
-
+/// The options of HTTP and gRPC alike. For gRPC, headers are metadata.
+impl<D: Dialect> Builder<Http<D>> {
     /// Guards only the requests that pass `test`.
     pub fn only_if(mut self, test: impl Fn(&Parts) -> bool + Send + Sync + 'static) -> Self {
-        self.target.scope.predicates.push(Box::new(test));
-        self
-    }
-
-    /// Lets a client's `no-cache` or `max-age` force a refresh, which is still collapsed.
-    ///
-    /// Off by default, since a crowd pressing reload is a stampede.
-    pub fn obey_reloads(mut self) -> Self {
-        self.target.obey_reloads = true;
-        self
-    }
-}
-
-/// Which requests are equal.
-impl Builder<Http> {
-    /// Replaces the path and query in the key. A request for which it gives `None` bypasses.
-    ///
-    /// The host, the prefix of a nested router and the header rules still apply. Where the result
-    /// is a path, such as a canonical one, invalidating that path finds the entry too.
-    pub fn key<K: AsRef<[u8]>>(
-        mut self,
-        of: impl Fn(&Parts) -> Option<K> + Send + Sync + 'static,
-    ) -> Self {
-        self.target.target.replacement = Some(extractor(of));
+        self.target.rules.scope.predicates.push(Box::new(test));
         self
     }
 
@@ -89,7 +49,7 @@ impl Builder<Http> {
         mut self,
         of: impl Fn(&Parts) -> Option<K> + Send + Sync + 'static,
     ) -> Self {
-        self.target.target.additions.push(extractor(of));
+        self.target.rules.target.additions.push(extractor(of));
         self
     }
 
@@ -97,7 +57,7 @@ impl Builder<Http> {
     /// cached per caller instead of bypassing.
     pub fn key_on_header(mut self, name: impl AsRef<str>) -> Self {
         let names = self.parse_all("key_on_header", [name], adjustable_header);
-        self.target.headers.keyed.extend(names);
+        self.target.rules.headers.keyed.extend(names);
         self
     }
 
@@ -105,7 +65,76 @@ impl Builder<Http> {
     /// it, unless they say so in `Vary`. [`key_on_header`](Self::key_on_header) outranks this.
     pub fn ignore_header(mut self, name: impl AsRef<str>) -> Self {
         let names = self.parse_all("ignore_header", [name], adjustable_header);
-        self.target.headers.ignored.extend(names);
+        self.target.rules.headers.ignored.extend(names);
+        self
+    }
+
+    /// The largest body that is shared, in bytes. Larger ones pass through whole.
+    ///
+    /// The default is 8 MiB, or an eighth of `capacity` if that is less. The most is a quarter.
+    pub fn max_body(mut self, bytes: usize) -> Self {
+        self.target.rules.max_body = Some(bytes);
+        self
+    }
+
+    /// How long after its headers a body of unknown length may keep others waiting, before they
+    /// make their own calls. Default 500 ms.
+    pub fn stream_after(mut self, delay: Duration) -> Self {
+        self.target.rules.stream_after = delay;
+        self
+    }
+
+    /// Whether responses get a `Cache-Status` header (RFC 9211). They do by default.
+    pub fn cache_status(mut self, enabled: bool) -> Self {
+        self.target.rules.cache_status = enabled;
+        self
+    }
+
+    /// The largest request body that is keyed, in bytes. Larger ones pass through whole,
+    /// unguarded. Default 1 MiB. It matters only to gRPC and after `key_on_body`.
+    pub fn max_request_body(mut self, bytes: usize) -> Self {
+        self.target.rules.max_request_body = bytes;
+        self
+    }
+}
+
+/// The options of HTTP alone.
+impl<D: Web> Builder<Http<D>> {
+    /// Guards only these paths and those below them.
+    ///
+    /// Paths are whole, as clients send them, and match by segment in any letter case: `/api`
+    /// covers `/api/items` and not `/apiary`. `{id}` or `*` stands for any one segment.
+    pub fn only_paths(mut self, paths: impl IntoIterator<Item: AsRef<str>>) -> Self {
+        let paths = self.parse_all("only_paths", paths, PathPattern::parse);
+        self.target.rules.scope.only.get_or_insert_default().extend(paths);
+        self
+    }
+
+    /// Never guards these paths or those below them. They match as in
+    /// [`only_paths`](Self::only_paths).
+    pub fn skip_paths(mut self, paths: impl IntoIterator<Item: AsRef<str>>) -> Self {
+        let paths = self.parse_all("skip_paths", paths, PathPattern::parse);
+        self.target.rules.scope.skipped.extend(paths);
+        self
+    }
+
+    /// Lets a client's `no-cache` or `max-age` force a refresh, which is still collapsed.
+    ///
+    /// Off by default, since a crowd pressing reload is a stampede.
+    pub fn obey_reloads(mut self) -> Self {
+        self.target.rules.obey_reloads = true;
+        self
+    }
+
+    /// Replaces the path and query in the key. A request for which it gives `None` bypasses.
+    ///
+    /// The host, the prefix of a nested router and the header rules still apply. Where the result
+    /// is a path, such as a canonical one, invalidating that path finds the entry too.
+    pub fn key<K: AsRef<[u8]>>(
+        mut self,
+        of: impl Fn(&Parts) -> Option<K> + Send + Sync + 'static,
+    ) -> Self {
+        self.target.rules.target.replacement = Some(extractor(of));
         self
     }
 
@@ -115,21 +144,21 @@ impl Builder<Http> {
     /// may be its session. `ignore_header("cookie")` ignores all the others.
     pub fn key_on_cookie(mut self, name: impl AsRef<str>) -> Self {
         let names = self.parse_all("key_on_cookie", [name], NamePattern::parse);
-        self.target.headers.keyed_cookies.extend(names);
+        self.target.rules.headers.keyed_cookies.extend(names);
         self
     }
 
     /// Declares a cookie that responses do not depend on, such as `_ga*`.
     pub fn ignore_cookie(mut self, name: impl AsRef<str>) -> Self {
         let names = self.parse_all("ignore_cookie", [name], NamePattern::parse);
-        self.target.headers.ignored_cookies.extend(names);
+        self.target.rules.headers.ignored_cookies.extend(names);
         self
     }
 
     /// Leaves a query parameter that responses do not depend on, such as `utm_*`, out of the key.
     pub fn ignore_query_param(mut self, name: impl AsRef<str>) -> Self {
         let names = self.parse_all("ignore_query_param", [name], NamePattern::parse);
-        self.target.target.ignored_params.extend(names);
+        self.target.rules.target.ignored_params.extend(names);
         self
     }
 
@@ -139,13 +168,10 @@ impl Builder<Http> {
     /// response to a request with `Authorization` is shared if it is marked `public`, `s-maxage` or
     /// `must-revalidate`. Errors that state a lifetime are kept.
     pub fn trust_vary(mut self) -> Self {
-        self.target.headers.trust_vary = true;
+        self.target.rules.headers.trust_vary = true;
         self
     }
-}
 
-/// What is done with responses.
-impl Builder<Http> {
     /// How long a 300, 404, 405, 410 or 414 that states no lifetime is kept. By default it is not.
     pub fn negative_ttl(mut self, ttl: Duration) -> Self {
         self.lifetimes.negative_ttl = Some(ttl);
@@ -158,39 +184,8 @@ impl Builder<Http> {
     /// Of several, the one named first wins.
     pub fn targeted_field(mut self, name: impl AsRef<str>) -> Self {
         let names = self.parse_all("targeted_field", [name], header_name);
-        self.target.targeted_fields.extend(names);
+        self.target.rules.targeted_fields.extend(names);
         self
-    }
-
-    /// The largest body that is shared, in bytes. Larger ones pass through whole.
-    ///
-    /// The default is 8 MiB, or an eighth of `capacity` if that is less. The most is a quarter.
-    pub fn max_body(mut self, bytes: usize) -> Self {
-        self.target.max_body = Some(bytes);
-        self
-    }
-
-    /// How long after its headers a body of unknown length may keep others waiting, before they
-    /// make their own calls. Default 500 ms.
-    pub fn stream_after(mut self, delay: Duration) -> Self {
-        self.target.stream_after = delay;
-        self
-    }
-
-    /// Whether responses get a `Cache-Status` header (RFC 9211). They do by default.
-    pub fn cache_status(mut self, enabled: bool) -> Self {
-        self.target.cache_status = enabled;
-        self
-    }
-
-    fn parse_all<T>(
-        &mut self,
-        option: &'static str,
-        texts: impl IntoIterator<Item: AsRef<str>>,
-        parse: impl Fn(&str) -> Result<T, String>,
-    ) -> Vec<T> {
-        let parsed: Result<_, _> = texts.into_iter().map(|text| parse(text.as_ref())).collect();
-        parsed.map_err(|problem| self.reject(option, problem)).unwrap_or_default()
     }
 }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use crate::builder::{Configure, DEFAULT_BYTES};
 use crate::engine::{
-    Capacity, Label, Lifetime, Protocol, Purge, Shareable, Terms, Verdict, tag_label,
+    Capacity, Label, Lifetime, Lifetimes, Protocol, Purge, Shareable, Terms, Verdict, tag_label,
 };
 use crate::{Builder, ConfigError, Error, Invalidation, StampedeGuardLayer};
 
@@ -56,7 +56,7 @@ where
         &self,
         key: &(impl ToOwned<Owned = K> + ?Sized),
     ) -> Invalidation<Keyed<Req, K, V>> {
-        self.invalidation(Ok(Purge::Key(key.to_owned())))
+        self.invalidation(Ok([Purge::Key(key.to_owned())]))
     }
 }
 
@@ -148,7 +148,7 @@ impl<Req, K, V> Configure for Keyed<Req, K, V>
 where
     Self: Protocol,
 {
-    fn capacity(&mut self, chosen: Option<usize>) -> Result<Capacity, ConfigError> {
+    fn complete(&mut self, chosen: Option<usize>, _: &Lifetimes) -> Result<Capacity, ConfigError> {
         Ok(match self.weigher {
             Some(_) => Capacity::Bytes { total: chosen.unwrap_or(DEFAULT_BYTES), headroom: 0 },
             None => Capacity::Entries(chosen.unwrap_or(DEFAULT_ENTRIES)),

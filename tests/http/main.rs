@@ -2,6 +2,7 @@
 
 mod advice;
 mod bodies;
+mod body_keys;
 mod company;
 mod conditionals;
 mod freshness;

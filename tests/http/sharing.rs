@@ -262,3 +262,24 @@ async fn cache_status_tells_each_story_after_that_of_upstream() {
     let got = site.all([request("/", &[]), request("/", &[]), request("POST /a", &[])]).await;
     assert!(got.iter().chain([&site.get().await]).all(|got| got.cache_status() == "cdn; hit"));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_handler_can_state_a_lifetime_or_forbid_sharing_with_no_header() {
+    use tower_stampede::Share;
+    let cases: [(Share, Headers, [&str; 3]); 3] = [
+        (Share::For(secs(5)), &[("cache-control", "max-age=0"), ("age", "99")], ["v1", "v1", "v2"]),
+        (Share::For(secs(5)), &[("cache-control", "private")], ["v1", "v2", "v3"]),
+        (Share::Never, &[("cache-control", "max-age=60")], ["v1", "v2", "v3"]),
+    ];
+    for (share, headers, expected) in cases {
+        let site = Site::new(usual(), move |call, _| {
+            let mut response = response(200, headers, format!("v{call}"));
+            response.extensions_mut().insert(share);
+            response
+        });
+        for (pause, body) in [0, 4, 1].into_iter().zip(expected) {
+            sleep(secs(pause)).await;
+            assert_eq!(site.get().await.body, body, "{share:?}");
+        }
+    }
+}

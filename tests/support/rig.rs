@@ -6,14 +6,18 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use axum::body::Body;
+use catalog::catalog_server::{Catalog, CatalogServer};
+use catalog::{Product, ProductId};
 use futures_util::future::BoxFuture;
 use http::{Request, Response, StatusCode};
 use http_body_util::BodyExt;
+use prost::Message;
 use tokio::task::JoinHandle;
 use tokio::time::sleep;
+use tonic::Status;
 use tower::util::BoxCloneSyncService;
 use tower::{BoxError, Layer, ServiceExt, service_fn};
-use tower_stampede::{ResponseBody, StampedeGuardLayer, Tags};
+use tower_stampede::{Grpc, GuardBody, Share, StampedeGuardLayer, Tags};
 
 /// Answers that start with this are not for sharing.
 pub const PRIVATE: &str = "private";
@@ -120,9 +124,10 @@ impl Default for Options {
 pub enum Protocol {
     Keyed,
     Http,
+    Grpc,
 }
 
-pub const PROTOCOLS: [Protocol; 2] = [Protocol::Keyed, Protocol::Http];
+pub const PROTOCOLS: [Protocol; 3] = [Protocol::Keyed, Protocol::Http, Protocol::Grpc];
 
 #[derive(Clone, Copy, Debug)]
 pub enum Purge {
@@ -198,6 +203,10 @@ impl Protocol {
             ),
             Self::Http => rig!(StampedeGuardLayer::http(), options, over_http, |guard, key| guard
                 .invalidate_path(format!("/{key}"))),
+            Self::Grpc => {
+                rig!(StampedeGuardLayer::grpc([METHOD]), options, over_grpc, |guard, id| guard
+                    .invalidate_message(METHOD, ProductId { id }.encode_to_vec()))
+            }
         }
     }
 
@@ -233,11 +242,51 @@ fn over_http(layer: &StampedeGuardLayer, inner: Svc) -> Svc {
     let client = layer
         .layer(server)
         .map_request(|key: u32| Request::get(format!("/{key}")).body(Body::empty()).unwrap());
-    Svc::new(client.and_then(|response: Response<ResponseBody<Body>>| async move {
+    Svc::new(client.and_then(|response: Response<GuardBody<Body>>| async move {
         if response.status() != StatusCode::OK {
             return Err(response.status().to_string().into());
         }
         Ok(String::from_utf8(response.into_body().collect().await?.to_bytes().into())?)
+    }))
+}
+
+const METHOD: &str = "/shop.Catalog/GetProduct";
+
+/// Serves products named by a [`Svc`].
+pub struct Shop(pub Svc);
+
+#[tonic::async_trait]
+impl Catalog for Shop {
+    async fn get_product(
+        &self,
+        request: tonic::Request<ProductId>,
+    ) -> tonic::Result<tonic::Response<Product>> {
+        let id = request.get_ref().id;
+        let name =
+            get(&self.0, id).await.map_err(|error| Status::unavailable(error.to_string()))?;
+        let is_private = name.starts_with(PRIVATE);
+        let mut response = tonic::Response::new(Product { id, name });
+        response.extensions_mut().insert(Tags::new(tags(id)));
+        if is_private {
+            response.extensions_mut().insert(Share::Never);
+        }
+        Ok(response)
+    }
+}
+
+/// tonic's own client and server, with no socket between them, so that time can be paused.
+fn over_grpc(layer: &StampedeGuardLayer<Grpc>, inner: Svc) -> Svc {
+    let server = BoxCloneSyncService::new(layer.layer(CatalogServer::new(Shop(inner))));
+    let client = tonic::client::Grpc::with_origin(server, http::Uri::from_static("http://shop"));
+    Svc::new(service_fn(move |id| {
+        let mut client = client.clone();
+        async move {
+            let (request, path) = (tonic::Request::new(ProductId { id }), METHOD.try_into()?);
+            let response = client
+                .unary::<_, Product, _>(request, path, tonic_prost::ProstCodec::default())
+                .await?;
+            Ok(response.into_inner().name)
+        }
     }))
 }
 
@@ -254,6 +303,11 @@ macro_rules! for_every_protocol {
             #[tokio::test(start_paused = true)]
             async fn http() {
                 super::$test($crate::rig::Protocol::Http).await;
+            }
+
+            #[tokio::test(start_paused = true)]
+            async fn grpc() {
+                super::$test($crate::rig::Protocol::Grpc).await;
             }
         }
     )+};

@@ -1,4 +1,4 @@
-//! The body of a guarded response.
+//! The body of a guarded response, or of a request that is keyed by it.
 
 mod tee;
 mod window;
@@ -16,14 +16,14 @@ use pin_project_lite::pin_project;
 use tower::BoxError;
 
 use self::tee::Tap;
-pub(super) use self::tee::{Collected, Pump};
+pub(super) use self::tee::{Allowance, Collected, Pump};
 use self::window::Window;
 
 type Polled = Poll<Option<Result<Frame<Bytes>, BoxError>>>;
 
 pin_project! {
-    /// The body of a response from an HTTP guard: the inner service's `B`, or a replay of one.
-    pub struct ResponseBody<B> {
+    /// A body that has been through a guard: a `B`, or a replay of one.
+    pub struct GuardBody<B> {
         #[pin]
         kind: Kind<B>,
     }
@@ -42,9 +42,9 @@ pin_project! {
     }
 }
 
-impl<B> ResponseBody<B> {
+impl<B> GuardBody<B> {
     #[inline]
-    pub(super) fn inner(body: B) -> Self {
+    pub(crate) fn inner(body: B) -> Self {
         Self { kind: Kind::Inner { body } }
     }
 
@@ -79,7 +79,7 @@ impl<B> ResponseBody<B> {
     }
 }
 
-impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for ResponseBody<B> {
+impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for GuardBody<B> {
     type Data = Bytes;
     type Error = BoxError;
 
@@ -124,15 +124,15 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for ResponseBody<B> {
 }
 
 /// An empty body.
-impl<B> Default for ResponseBody<B> {
+impl<B> Default for GuardBody<B> {
     fn default() -> Self {
         Self::whole(Bytes::new(), None)
     }
 }
 
-impl<B> fmt::Debug for ResponseBody<B> {
+impl<B> fmt::Debug for GuardBody<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ResponseBody").finish_non_exhaustive()
+        f.debug_struct("GuardBody").finish_non_exhaustive()
     }
 }
 

@@ -12,7 +12,7 @@ use http::HeaderMap;
 use http_body::{Body, Frame, SizeHint};
 use tower::BoxError;
 
-use super::{Kind, Polled, ResponseBody};
+use super::{GuardBody, Kind, Polled};
 use crate::engine::{Charge, Presence};
 use crate::http::status::Reason;
 use crate::sync::lock;
@@ -27,6 +27,14 @@ pub(crate) enum Collected {
     Overflow(Reason),
 }
 
+/// How much of a body may be buffered.
+pub(crate) struct Allowance {
+    pub limit: usize,
+    /// The bytes that are not charged to the memory budget.
+    pub free: usize,
+    pub charge: Charge,
+}
+
 /// What the leader has yet to read.
 struct Feed<B> {
     chunks: VecDeque<Bytes>,
@@ -37,7 +45,7 @@ struct Feed<B> {
 
 enum Ending<B> {
     /// The rest of the body, unbuffered. The charge lasts until the chunks before it are read.
-    Rest(Pin<Box<ResponseBody<B>>>, Option<Charge>),
+    Rest(Pin<Box<GuardBody<B>>>, Option<Charge>),
     Trailers(HeaderMap),
     Error(BoxError),
     Panic(Box<dyn Any + Send>),
@@ -54,22 +62,23 @@ pub(crate) struct Pump<B> {
     fed: usize,
     length: usize,
     limit: usize,
+    free: usize,
 }
 
 impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Pump<B> {
     /// Returns the pump and the leader's body, which keeps the call alive through `leader`.
     pub fn new(
-        body: ResponseBody<B>,
-        limit: usize,
-        charge: Charge,
-        leader: Presence,
-    ) -> (Self, ResponseBody<B>) {
+        body: GuardBody<B>,
+        allowance: Allowance,
+        leader: Option<Presence>,
+    ) -> (Self, GuardBody<B>) {
+        let Allowance { limit, free, charge } = allowance;
         let feed =
             Arc::new(Mutex::new(Feed { chunks: VecDeque::new(), ending: None, reader: None }));
         let tap = Tap { feed: feed.clone(), remaining: body.size_hint().exact(), _leader: leader };
         let source = Ending::Rest(Box::pin(body), Some(charge));
-        let pump = Self { source, feed, chunks: Vec::new(), fed: 0, length: 0, limit };
-        (pump, ResponseBody { kind: Kind::Live { tap } })
+        let pump = Self { source, feed, chunks: Vec::new(), fed: 0, length: 0, limit, free };
+        (pump, GuardBody { kind: Kind::Live { tap } })
     }
 
     /// Reads on. The leader sees the last chunks only when the pump is dropped, so whatever it does
@@ -87,7 +96,8 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Pump<B> {
             if self.length > self.limit {
                 return Poll::Ready(Collected::Overflow(Reason::TooLarge));
             }
-            if !charge.raise_to(self.length + PER_CHUNK * self.chunks.len().saturating_sub(1)) {
+            let held = self.length + PER_CHUNK * self.chunks.len().saturating_sub(1);
+            if !charge.raise_to(held.saturating_sub(self.free)) {
                 return Poll::Ready(Collected::Overflow(Reason::OutOfMemory));
             }
             if body.is_end_stream() {
@@ -167,7 +177,7 @@ impl<B> Drop for Pump<B> {
 pub(super) struct Tap<B> {
     feed: Arc<Mutex<Feed<B>>>,
     remaining: Option<u64>,
-    _leader: Presence,
+    _leader: Option<Presence>,
 }
 
 impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Tap<B> {

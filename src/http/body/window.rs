@@ -8,16 +8,16 @@ use bytes::Bytes;
 use http_body::{Body, Frame};
 use tower::BoxError;
 
-use super::{Polled, ResponseBody};
+use super::{GuardBody, Polled};
 
 pub(super) struct Window<B> {
-    body: Pin<Box<ResponseBody<B>>>,
+    body: Pin<Box<GuardBody<B>>>,
     /// Counted from what `body` yields next.
     range: Range<u64>,
 }
 
 impl<B> Window<B> {
-    pub fn new(body: ResponseBody<B>, range: Range<u64>) -> Self {
+    pub fn new(body: GuardBody<B>, range: Range<u64>) -> Self {
         Self { body: Box::pin(body), range }
     }
 

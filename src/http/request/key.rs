@@ -10,7 +10,7 @@ use http_body::Body;
 
 use super::Target;
 use super::headers::Scan;
-use crate::http::Http;
+use crate::http::Rules;
 use crate::http::response::{Directives, Stored};
 use crate::http::status::Reason;
 
@@ -24,25 +24,31 @@ pub(crate) struct Admitted {
     pub has_directives: bool,
     /// It has credentials that are not in its key, as only `trust_vary` allows.
     pub is_authorized: bool,
+    /// How much of the end of its key is its body.
+    pub content_length: usize,
 }
 
-impl Http {
-    /// Writes the request's key to the empty `key`, or says why it bypasses the guard.
+impl Rules {
+    /// As [`admit`](Self::admit), for GET and HEAD with no body alone.
     #[inline]
-    pub(crate) fn admit(
+    pub(crate) fn admit_get(
         &self,
         request: &Parts,
         body: &impl Body,
         key: &mut Vec<u8>,
     ) -> Result<Admitted, Reason> {
-        let is_head = match request.method {
-            Method::GET => false,
-            Method::HEAD => true,
-            _ => return Err(Reason::Method),
-        };
+        if !matches!(request.method, Method::GET | Method::HEAD) {
+            return Err(Reason::Method);
+        }
         if !body.is_end_stream() && body.size_hint().exact() != Some(0) {
             return Err(Reason::RequestBody);
         }
+        self.admit(request, key)
+    }
+
+    /// Writes the key of a request's head to the empty `key`, or says why it bypasses the guard.
+    #[inline]
+    pub(crate) fn admit(&self, request: &Parts, key: &mut Vec<u8>) -> Result<Admitted, Reason> {
         let mut scan = Scan::default();
         let scanned = self.headers.scan(&request.headers, &mut scan);
         let target = Target::with_host(request, scan.host);
@@ -56,7 +62,8 @@ impl Http {
             return Err(Reason::KeyTooLong);
         }
         let Scan { is_conditional, has_directives, is_authorized, .. } = scan;
-        Ok(Admitted { is_head, is_conditional, has_directives, is_authorized })
+        let is_head = request.method == Method::HEAD;
+        Ok(Admitted { is_head, is_conditional, has_directives, is_authorized, content_length: 0 })
     }
 }
 
@@ -65,7 +72,7 @@ impl Admitted {
     #[inline]
     pub fn accepts(
         self,
-        http: &Http,
+        rules: &Rules,
         headers: &HeaderMap,
         stored: &Stored,
         stored_for: Option<Duration>,
@@ -75,7 +82,7 @@ impl Admitted {
                 .is_some_and(|oldest| stored.age(stored_for) >= oldest)
         };
         (self.is_head || !stored.is_head_only)
-            && !(self.has_directives && http.obey_reloads && stored_for.is_some_and(is_too_old))
+            && !(self.has_directives && rules.obey_reloads && stored_for.is_some_and(is_too_old))
     }
 }
 

@@ -62,6 +62,7 @@ pub(crate) fn is_trace_header(name: &str) -> bool {
             | "x-cloud-trace-context" | "x-azure-ref" | "x-arr-log-id" | "x-ms-request-id"
             | "x-ms-client-request-id" | "cf-ray" | "fly-request-id" | "x-vercel-id" | "rndr-id"
             | "x-railway-request-id" | "x-kong-request-id" | "x-ot-span-context"
+            | "grpc-timeout" | "grpc-previous-rpc-attempts"
             | "x-envoy-attempt-count" | "x-envoy-expected-rq-timeout-ms"
             | "x-envoy-upstream-service-time"
     ) || name.starts_with("x-b3-")

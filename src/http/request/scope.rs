@@ -24,8 +24,11 @@ impl Scope {
     }
 }
 
-/// A path and all below it. A segment that is `None` stands for any one.
-pub(crate) struct PathPattern(Vec<Option<Vec<u8>>>);
+pub(crate) struct PathPattern {
+    /// A segment that is `None` stands for any one.
+    parts: Vec<Option<Vec<u8>>>,
+    covers_below: bool,
+}
 
 impl PathPattern {
     /// Takes axum's route syntax too, since a pattern that silently matched nothing would leave a
@@ -49,17 +52,23 @@ impl PathPattern {
                 text => parts.push(Some(text.to_vec())),
             }
         }
-        Ok(Self(parts))
+        Ok(Self { parts, covers_below: true })
     }
 
-    fn covers(&self, path: &str) -> bool {
+    /// A pattern that leaves out the paths below it, unless it ends in a wildcard.
+    pub fn parse_exact(pattern: &str) -> Result<Self, String> {
+        let parsed = Self::parse(pattern)?;
+        Ok(Self { covers_below: segments(pattern.trim()).count() > parsed.parts.len(), ..parsed })
+    }
+
+    pub fn covers(&self, path: &str) -> bool {
         let mut segments = segments(path);
-        self.0.iter().all(|part| {
+        self.parts.iter().all(|part| {
             let is_equal = |segment: Cow<[u8]>| {
                 part.as_ref().is_none_or(|text| text.eq_ignore_ascii_case(&segment))
             };
             segments.next().is_some_and(is_equal)
-        })
+        }) && (self.covers_below || segments.next().is_none())
     }
 }
 

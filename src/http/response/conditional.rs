@@ -9,14 +9,16 @@ use http::header::{
 use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode};
 use http_body::Body;
 
-use crate::http::ResponseBody;
+use crate::http::GuardBody;
 use crate::http::body::declared_length;
 use crate::http::request::Admitted;
 use crate::http::syntax::date;
 
 /// Makes a request ask for the whole response, which is the only one that serves everyone.
 pub(crate) fn make_plain<B>(request: &mut Request<B>, admitted: Admitted) {
-    *request.method_mut() = Method::GET;
+    if admitted.is_head {
+        *request.method_mut() = Method::GET;
+    }
     if admitted.is_conditional {
         for name in [IF_NONE_MATCH, IF_MODIFIED_SINCE, RANGE, IF_RANGE] {
             request.headers_mut().remove(name);
@@ -27,15 +29,15 @@ pub(crate) fn make_plain<B>(request: &mut Request<B>, admitted: Admitted) {
 /// Cuts the response to a plain GET down to what `request` asked for.
 #[inline]
 pub(crate) fn tailor<B>(
-    response: &mut Response<ResponseBody<B>>,
+    response: &mut Response<GuardBody<B>>,
     admitted: Admitted,
     request: &HeaderMap,
 ) where
-    ResponseBody<B>: Body,
+    GuardBody<B>: Body,
 {
     if admitted.is_conditional && response.status() == StatusCode::OK {
         if is_unmodified(request, response.headers()) {
-            return strip(response, StatusCode::NOT_MODIFIED, ResponseBody::omitted());
+            return strip(response, StatusCode::NOT_MODIFIED, GuardBody::omitted());
         }
         if !admitted.is_head {
             cut_range(response, request);
@@ -46,7 +48,7 @@ pub(crate) fn tailor<B>(
         if let Some(length @ 1..) = response.body().size_hint().exact() {
             response.headers_mut().insert(CONTENT_LENGTH, length.into());
         }
-        *response.body_mut() = ResponseBody::omitted();
+        *response.body_mut() = GuardBody::omitted();
     }
 }
 
@@ -68,9 +70,9 @@ fn is_unmodified(request: &HeaderMap, response: &HeaderMap) -> bool {
 }
 
 /// Any range but a single valid one, of a body whose length is known, gets the whole response.
-fn cut_range<B>(response: &mut Response<ResponseBody<B>>, request: &HeaderMap) -> Option<()>
+fn cut_range<B>(response: &mut Response<GuardBody<B>>, request: &HeaderMap) -> Option<()>
 where
-    ResponseBody<B>: Body,
+    GuardBody<B>: Body,
 {
     let ranges =
         http_range_header::parse_range_header(request.get(RANGE)?.to_str().ok()?.trim()).ok()?;
@@ -90,7 +92,7 @@ where
             format!("{first}-{last}")
         }
         Err(_) => {
-            strip(response, StatusCode::RANGE_NOT_SATISFIABLE, ResponseBody::default());
+            strip(response, StatusCode::RANGE_NOT_SATISFIABLE, GuardBody::default());
             "*".to_owned()
         }
     };
@@ -108,7 +110,7 @@ fn is_strong_match(validator: &HeaderValue, response: &HeaderMap) -> bool {
 }
 
 /// Replaces the content, and drops the headers that described it.
-fn strip<B>(response: &mut Response<ResponseBody<B>>, status: StatusCode, body: ResponseBody<B>) {
+fn strip<B>(response: &mut Response<GuardBody<B>>, status: StatusCode, body: GuardBody<B>) {
     *response.status_mut() = status;
     *response.body_mut() = body;
     let described = [

@@ -4,6 +4,7 @@
 
 mod conditional;
 mod directives;
+mod failure;
 mod lifetime;
 mod revalidation;
 mod sharing;
@@ -14,9 +15,11 @@ mod vary;
 
 pub(super) use self::conditional::{make_plain, tailor};
 pub(super) use self::directives::Directives;
+pub(super) use self::failure::Failure;
 pub(super) use self::revalidation::{add_validators, freshen};
+pub use self::sharing::Share;
 pub(super) use self::sharing::{Exchange, Judgement, Sharing};
-pub(super) use self::stored::{Failure, Stored};
+pub(crate) use self::stored::Stored;
 pub use self::tags::Tags;
 pub(super) use self::tags::{group_label, groups};
 pub(super) use self::vary::Vary;

@@ -8,7 +8,7 @@ use http::response::Parts;
 use http::{HeaderMap, HeaderValue, Response, StatusCode};
 
 use super::{Stored, Tags};
-use crate::http::ResponseBody;
+use crate::http::GuardBody;
 
 impl Stored {
     pub(crate) fn has_validator(&self) -> bool {
@@ -28,7 +28,7 @@ pub(crate) fn add_validators(request: &mut HeaderMap, stored: &Stored) {
 
 /// The stored response with the 304's headers, and whether it may be kept. A 304 that names another
 /// tag still answers this call, but must not update the store.
-pub(crate) fn freshen<B>(stored: &Stored, mut update: Parts) -> (Response<ResponseBody<B>>, bool) {
+pub(crate) fn freshen<B>(stored: &Stored, mut update: Parts) -> (Response<GuardBody<B>>, bool) {
     let tags = stored.headers.get(ETAG).zip(update.headers.get(ETAG));
     let is_same = tags.is_none_or(|(old, new)| opaque_tag(old) == opaque_tag(new));
     // These describe the stored bytes. So does the tag, down to whether it is weak.
@@ -40,7 +40,7 @@ pub(crate) fn freshen<B>(stored: &Stored, mut update: Parts) -> (Response<Respon
     }
 
     let mut response =
-        Response::new(ResponseBody::whole(stored.body.clone(), stored.trailers.clone()));
+        Response::new(GuardBody::whole(stored.body.clone(), stored.trailers.clone()));
     *response.headers_mut() = stored.headers.clone();
     // And these the call that brought them.
     for name in [AGE, DATE, CACHE_STATUS] {
@@ -50,6 +50,9 @@ pub(crate) fn freshen<B>(stored: &Stored, mut update: Parts) -> (Response<Respon
     *response.extensions_mut() = update.extensions;
     if let Some(tags) = &stored.tags {
         response.extensions_mut().get_or_insert_with::<Tags, _>(|| tags.clone());
+    }
+    if let Some(share) = stored.share {
+        response.extensions_mut().get_or_insert(share);
     }
     (response, is_same)
 }

@@ -12,12 +12,36 @@ use super::directives::has_only_pragma_no_cache;
 use super::lifetime::{Dating, terms};
 use super::{Directives, Vary, tags};
 use crate::engine::{Label, Lifetime, Terms};
-use crate::http::Http;
+use crate::http::Rules;
 use crate::http::status::Reason;
 use crate::http::syntax::{contains_ignore_case, starts_with_ignore_case};
 
+/// A response extension by which a handler says how its response is shared, with no header that
+/// clients would see.
+///
+/// ```
+/// use std::time::Duration;
+/// use axum::{Extension, response::IntoResponse};
+/// use tower_stampede::Share;
+///
+/// async fn prices() -> impl IntoResponse {
+///     (Extension(Share::For(Duration::from_secs(5))), "the prices")
+/// }
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Share {
+    /// States the response's lifetime, in place of its headers or `ttl`. It lifts no ban on
+    /// sharing, such as that of `Set-Cookie` or `private`.
+    For(Duration),
+    /// Keeps the response for its own caller, as `Cache-Control: private` does.
+    Never,
+}
+
 /// What the judgement needs to know of the call.
 pub(crate) struct Exchange<'a> {
+    /// The status that the response is treated as.
+    pub status: StatusCode,
     pub host: &'a [u8],
     /// The request has credentials that are not in its key.
     pub is_authorized: bool,
@@ -45,15 +69,17 @@ pub(crate) struct Sharing {
     pub tags: Vec<Label>,
 }
 
-impl Http {
+impl Rules {
     pub(crate) fn judge(&self, response: &Parts, exchange: &Exchange) -> Judgement {
         let directives = Directives::of_response(&response.headers, &self.targeted_fields);
         let dating = Dating::of(&response.headers, &directives, exchange.delay);
-        let stated =
-            dating.stated_lifetime.map(|total| Lifetime::Stated { total, spent: dating.age });
+        let stated = match response.extensions.get() {
+            Some(&Share::For(total)) => Some(Lifetime::Stated { total, spent: Duration::ZERO }),
+            _ => dating.stated_lifetime.map(|total| Lifetime::Stated { total, spent: dating.age }),
+        };
         // A blanket `max-age` also lands on error pages, so it takes `trust_vary` to keep those.
         let stated_error = stated.filter(|_| self.headers.trust_vary);
-        let lifetime = match response.status.as_u16() {
+        let lifetime = match exchange.status.as_u16() {
             100..=199 => return Judgement::Unshareable(Reason::Upgrade),
             200 | 203 | 204 | 301 | 308 => stated.or(Some(Lifetime::Usual)),
             300 | 404 | 405 | 410 | 414 => stated.or(Some(Lifetime::Negative)),
@@ -64,7 +90,7 @@ impl Http {
             _ => stated_error.filter(|_| !exchange.has_fallback),
         };
         let is_failure =
-            response.status.as_u16() >= 500 || response.status == StatusCode::TOO_MANY_REQUESTS;
+            exchange.status.as_u16() >= 500 || exchange.status == StatusCode::TOO_MANY_REQUESTS;
         if lifetime.is_none() && !is_failure {
             return Judgement::Rejected;
         }
@@ -97,7 +123,7 @@ fn sharing(
     };
     let objections = [
         (headers.contains_key(SET_COOKIE), Reason::SetCookie),
-        (directives.private, Reason::Private),
+        (directives.private || response.extensions.get() == Some(&Share::Never), Reason::Private),
         (
             if directives.must_understand { !is_understood } else { directives.no_store },
             Reason::NoStore,

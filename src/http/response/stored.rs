@@ -1,15 +1,14 @@
 //! A response in the form that is kept and replayed.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::{AGE, CACHE_STATUS, CONNECTION, RETRY_AFTER};
+use http::header::{AGE, CACHE_STATUS, CONNECTION};
 use http::response::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 
-use super::{Tags, Vary, values};
-use crate::http::ResponseBody;
+use super::{Share, Tags, values};
+use crate::http::GuardBody;
 use crate::http::request::{is_connection_header, is_trace_header};
 use crate::http::status::Status;
 use crate::http::syntax::members;
@@ -23,8 +22,9 @@ pub struct Stored {
     pub(crate) age_when_stored: Duration,
     /// It is empty, and may have come from a handler for HEAD.
     pub(crate) is_head_only: bool,
-    /// The handler's, kept for a 304 that does not repeat them.
+    /// The handler's extensions, kept for a 304 that does not repeat them.
     pub(crate) tags: Option<Tags>,
+    pub(crate) share: Option<Share>,
     reports_status: bool,
 }
 
@@ -45,6 +45,7 @@ impl Stored {
             age_when_stored: Duration::ZERO,
             is_head_only: false,
             tags: response.extensions.get().cloned(),
+            share: response.extensions.get().copied(),
             reports_status,
         }
     }
@@ -59,7 +60,7 @@ impl Stored {
     }
 
     #[inline(always)]
-    pub(crate) fn replay<B>(&self, stored_for: Duration) -> Response<ResponseBody<B>> {
+    pub(crate) fn replay<B>(&self, stored_for: Duration) -> Response<GuardBody<B>> {
         // Each part is made well before it is moved, which spares the processor a stall apiece.
         let age = values::seconds(self.age(stored_for).as_secs());
         let data = self.body.clone();
@@ -67,7 +68,7 @@ impl Stored {
         if let Some(first) = headers.values_mut().next() {
             *first = age;
         }
-        let mut response = Response::new(ResponseBody::whole(data, self.trailers.clone()));
+        let mut response = Response::new(GuardBody::whole(data, self.trailers.clone()));
         *response.status_mut() = self.status;
         *response.headers_mut() = headers;
         response
@@ -78,7 +79,7 @@ impl Stored {
         &self,
         status: Status,
         stored_for: Duration,
-    ) -> Response<ResponseBody<B>> {
+    ) -> Response<GuardBody<B>> {
         let mut response = self.replay(stored_for);
         if self.reports_status
             && let http::header::Entry::Occupied(mut reports) =
@@ -131,46 +132,4 @@ fn is_leaders_alone(name: &str) -> bool {
     ) || is_connection_header(name)
         || is_trace_header(name)
         || ["ratelimit", "x-ratelimit", "x-rate-limit"].iter().any(|start| name.starts_with(start))
-}
-
-/// A failure as waiters get it.
-pub struct Failure {
-    status: StatusCode,
-    retry_after: Option<HeaderValue>,
-    /// The whole response, if it is for sharing.
-    whole: Option<Stored>,
-    variant: Option<(Vary, Arc<[u8]>)>,
-}
-
-impl Failure {
-    pub(crate) fn bare(status: StatusCode, headers: Option<&HeaderMap>) -> Self {
-        let retry_after = headers.and_then(|headers| headers.get(RETRY_AFTER)).cloned();
-        Self { status, retry_after, whole: None, variant: None }
-    }
-
-    pub(crate) fn whole(stored: Stored, variant: Option<(Vary, Arc<[u8]>)>) -> Self {
-        let bare = Self::bare(stored.status, Some(&stored.headers));
-        Self { whole: (!stored.is_head_only).then_some(stored), variant, ..bare }
-    }
-
-    /// The response for the waiter with this key and these headers.
-    pub(crate) fn replay<B>(
-        &self,
-        key: &[u8],
-        request: &HeaderMap,
-        status: Option<Status>,
-    ) -> Response<ResponseBody<B>> {
-        let suits =
-            self.variant.as_ref().is_none_or(|(vary, own)| vary.variant_key(key, request) == *own);
-        if let Some(whole) = self.whole.as_ref().filter(|_| suits) {
-            return whole.replay_as(status.unwrap_or(Status::HIT), Duration::ZERO);
-        }
-        let mut response = Response::new(ResponseBody::default());
-        *response.status_mut() = self.status;
-        response.headers_mut().extend(self.retry_after.clone().map(|value| (RETRY_AFTER, value)));
-        if let Some(status) = status {
-            status.append_to(response.headers_mut());
-        }
-        response
-    }
 }

@@ -1,0 +1,146 @@
+//! gRPC, as a dialect of HTTP: unary calls, keyed by their message.
+
+mod methods;
+mod options;
+mod service;
+mod wire;
+
+use std::hash::{BuildHasher, RandomState};
+
+use http::{HeaderMap, Response, StatusCode, request, response};
+use tonic::Code;
+
+use self::methods::{MethodName, Methods};
+pub use self::options::GrpcMethod;
+use crate::engine::{Label, Lifetimes, Purge};
+use crate::http::bypass::Bypass;
+use crate::http::content::ReadsContent;
+use crate::http::dialect::{Conclusion, Dialect};
+use crate::http::response::Stored;
+use crate::http::status::Reason;
+use crate::http::{Http, Rules};
+use crate::layer::Guard;
+use crate::{ConfigError, InvalidateError, Invalidation, StampedeGuardLayer};
+
+/// The protocol of [`StampedeGuardLayer::grpc`].
+pub type Grpc = Http<Unary>;
+
+#[expect(missing_debug_implementations, reason = "unnameable by users")]
+#[derive(Default)]
+pub struct Unary {
+    methods: Methods,
+    hasher: RandomState,
+}
+
+impl Dialect for Unary {
+    const STATUS_COMES_LAST: bool = true;
+
+    fn complete(&mut self, lifetimes: &Lifetimes) -> Result<(), ConfigError> {
+        self.methods.complete(lifetimes)
+    }
+
+    fn labels(&self, _: &Rules, request: &request::Parts, content: &[u8]) -> Vec<Label> {
+        let message = wire::only_message(content).filter(|message| !message.is_compressed);
+        let label = |method| self.message_label(&method, message.map(|message| message.bytes));
+        MethodName::of_path(request.uri.path()).map(label).into_iter().collect()
+    }
+
+    /// Or one caller's short deadline would fail them all.
+    fn make_shared(request: &mut HeaderMap) {
+        request.remove(wire::TIMEOUT);
+    }
+
+    fn status(response: &response::Parts) -> StatusCode {
+        match wire::code(&response.headers).map(conclusion_of) {
+            Some(Conclusion::Failure) => StatusCode::SERVICE_UNAVAILABLE,
+            Some(Conclusion::Rejected) => StatusCode::FORBIDDEN,
+            _ => response.status,
+        }
+    }
+
+    fn conclude(stored: &Stored) -> Conclusion {
+        match wire::code(stored.trailers.as_deref().unwrap_or(&stored.headers)) {
+            Some(Code::Ok) if wire::only_message(&stored.body).is_none() => Conclusion::Stream,
+            Some(code) => conclusion_of(code),
+            None => Conclusion::Failure,
+        }
+    }
+
+    fn summarize(_: StatusCode, headers: &HeaderMap) -> Response<()> {
+        let code = wire::code(headers).filter(|code| *code != Code::Ok);
+        let mut summary =
+            wire::trailers_only(code.unwrap_or(Code::Unavailable), "the shared call failed");
+        summary
+            .headers_mut()
+            .extend(headers.get(wire::PUSHBACK).map(|it| (wire::PUSHBACK, it.clone())));
+        summary
+    }
+}
+
+fn conclusion_of(code: Code) -> Conclusion {
+    match code {
+        Code::Ok => Conclusion::AsItsHeadSaid,
+        Code::NotFound => Conclusion::Momentary,
+        Code::Unavailable
+        | Code::Internal
+        | Code::Unknown
+        | Code::DeadlineExceeded
+        | Code::ResourceExhausted
+        | Code::DataLoss => Conclusion::Failure,
+        _ => Conclusion::Rejected,
+    }
+}
+
+impl ReadsContent for Unary {
+    fn is_read(&self, _: &request::Parts, content: &[u8]) -> Result<(), Reason> {
+        wire::only_message(content).map(drop).ok_or(Reason::Stream)
+    }
+
+    fn bypass(guard: &Guard<Grpc>, reason: Reason, request: &request::Parts) -> Bypass<Self> {
+        Bypass::of_read(&guard.engine.protocol.rules, reason, request)
+    }
+}
+
+impl Unary {
+    /// `None` stands for every compressed message, since we do not read those.
+    fn message_label(&self, method: &MethodName, message: Option<&[u8]>) -> Label {
+        let digest = message.map(|message| self.hasher.hash_one(message).to_be_bytes());
+        [&method.label()[..], &[digest.is_some().into()], &digest.unwrap_or_default()]
+            .concat()
+            .into()
+    }
+
+    fn guarded(&self, method: &str) -> Result<MethodName, InvalidateError> {
+        let name = MethodName::parse(method).map_err(InvalidateError)?;
+        let is_guarded = self.methods.get(&name).is_some();
+        is_guarded
+            .then_some(name)
+            .ok_or_else(|| InvalidateError(format!("{method:?} is not a guarded method")))
+    }
+}
+
+impl StampedeGuardLayer<Grpc> {
+    /// Invalidates every response of a method.
+    pub fn invalidate_method(&self, method: impl AsRef<str>) -> Invalidation<Grpc> {
+        let method = self.0.engine.protocol.dialect.guarded(method.as_ref());
+        self.invalidation(method.map(|method| [Purge::Labels(method.label().into())]))
+    }
+
+    /// Invalidates a method's responses to one request message, for every caller.
+    ///
+    /// `message` is its encoding, such as prost's `encode_to_vec()` gives, and is matched byte for
+    /// byte: where clients may encode a message differently, as they do maps, use tags. Responses
+    /// to compressed requests of the method are all invalidated with it.
+    pub fn invalidate_message(
+        &self,
+        method: impl AsRef<str>,
+        message: impl AsRef<[u8]>,
+    ) -> Invalidation<Grpc> {
+        let unary = &self.0.engine.protocol.dialect;
+        let purges = |method| {
+            [Some(message.as_ref()), None]
+                .map(|message| Purge::Labels(unary.message_label(&method, message)))
+        };
+        self.invalidation(unary.guarded(method.as_ref()).map(purges))
+    }
+}

@@ -1,0 +1,91 @@
+//! The options of a gRPC guard.
+
+use super::methods::{Adjustment, describe};
+use super::{Grpc, Unary};
+use crate::{Builder, StampedeGuardLayer};
+
+/// What [`Builder::method`] builds: the lifetimes of one method.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct GrpcMethod;
+
+impl StampedeGuardLayer<Grpc> {
+    /// Starts a guard for a tonic server or client, which guards the unary `methods` and leaves all
+    /// else untouched.
+    ///
+    /// A call to one of them may never reach its handler, so name only those that just read.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use tower_stampede::StampedeGuardLayer;
+    /// let guard = StampedeGuardLayer::grpc(["/shop.Catalog/GetProduct"])
+    ///     .ttl(Duration::from_secs(60))
+    ///     .build();
+    /// let server = tonic::transport::Server::builder().layer(guard);
+    /// ```
+    pub fn grpc(methods: impl IntoIterator<Item: AsRef<str>>) -> Builder<Grpc> {
+        let builder = Builder::new(Grpc::new(Unary::default()));
+        methods
+            .into_iter()
+            .fold(builder, |builder, method| builder.add("grpc", method.as_ref(), None))
+    }
+
+    /// Starts a guard for the unary methods that an encoded `FileDescriptorSet` marks with
+    /// `option idempotency_level = NO_SIDE_EFFECTS`.
+    pub fn grpc_from_descriptors(descriptors: impl AsRef<[u8]>) -> Builder<Grpc> {
+        let builder = Self::grpc([""; 0]).describe("grpc_from_descriptors", descriptors.as_ref());
+        let described = builder.target.dialect.methods.described.iter().flatten();
+        let reads = described.filter(|method| method.has_no_side_effects && !method.is_streaming);
+        let paths: Vec<_> = reads.map(|method| method.path.clone()).collect();
+        paths.iter().fold(builder, |builder, path| builder.add("grpc_from_descriptors", path, None))
+    }
+}
+
+impl Builder<Grpc> {
+    /// Guards a method with lifetimes of its own, which start as the guard's.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use tower_stampede::StampedeGuardLayer;
+    /// let guard = StampedeGuardLayer::grpc(["/shop.Catalog/GetProduct"])
+    ///     .ttl(Duration::from_secs(60))
+    ///     .method("/shop.Catalog/GetStock", |method| method.ttl(Duration::from_secs(2)))
+    ///     .build();
+    /// ```
+    pub fn method(
+        self,
+        method: impl AsRef<str>,
+        lifetimes: impl FnOnce(Builder<GrpcMethod>) -> Builder<GrpcMethod> + Send + Sync + 'static,
+    ) -> Self {
+        let adjust: Adjustment = Box::new(|usual| {
+            let mut builder = Builder::new(GrpcMethod);
+            builder.lifetimes = usual;
+            let builder = lifetimes(builder);
+            builder.error.map_or(Ok(builder.lifetimes), Err)
+        });
+        self.add("method", method.as_ref(), Some(adjust))
+    }
+
+    /// Makes `build` refuse a named method that an encoded `FileDescriptorSet` lacks, or shows to
+    /// be a streaming one.
+    pub fn check_against(self, descriptors: impl AsRef<[u8]>) -> Self {
+        self.describe("check_against", descriptors.as_ref())
+    }
+
+    fn add(mut self, option: &'static str, method: &str, adjustment: Option<Adjustment>) -> Self {
+        if let Err(problem) = self.target.dialect.methods.add(method, adjustment) {
+            self.reject(option, problem);
+        }
+        self
+    }
+
+    fn describe(mut self, option: &'static str, descriptors: &[u8]) -> Self {
+        match describe(descriptors) {
+            Ok(methods) => {
+                self.target.dialect.methods.described.get_or_insert_default().extend(methods)
+            }
+            Err(problem) => self.reject(option, problem),
+        }
+        self
+    }
+}

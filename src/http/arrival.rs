@@ -1,0 +1,208 @@
+//! Takes in the response to a shared call: its leader gets it as it comes, others when it is whole.
+
+use std::future::poll_fn;
+use std::pin::pin;
+
+use bytes::Bytes;
+use futures_util::future::{Either, poll_immediate, select};
+use http::header::HOST;
+use http::{HeaderMap, Response, StatusCode};
+use http_body::Body;
+use tokio::time::{Instant, timeout};
+use tower::BoxError;
+
+use super::body::{Allowance, Collected, Pump, declared_length};
+use super::dialect::{Conclusion, Dialect};
+use super::fill::Asked;
+use super::request::host_of;
+use super::response::{Exchange, Failure, Judgement, Sharing, Stored, tailor};
+use super::status::{Reason, Status};
+use super::{GuardBody, Http, Rules};
+use crate::engine::{Call, Lifetime, Protocol, Shareable, Verdict};
+
+type HttpCall<D, B, E> = Call<Http<D>, Result<Response<GuardBody<B>>, E>>;
+
+pub(super) struct Arrival<'a, D: Dialect, B, E> {
+    call: &'a mut HttpCall<D, B, E>,
+    asked: &'a Asked,
+    may_keep: bool,
+    is_failure: bool,
+    /// The leader's response, until it is sent.
+    unsent: Option<Response<GuardBody<B>>>,
+}
+
+impl<'a, D: Dialect, B: Body<Data = Bytes, Error: Into<BoxError>>, E> Arrival<'a, D, B, E> {
+    pub fn new(
+        call: &'a mut HttpCall<D, B, E>,
+        asked: &'a Asked,
+        may_keep: bool,
+        response: Response<GuardBody<B>>,
+    ) -> Self {
+        Self { call, asked, may_keep, is_failure: false, unsent: Some(response) }
+    }
+
+    fn rules(&self) -> &Rules {
+        &self.call.engine().protocol.rules
+    }
+
+    pub async fn receive(mut self) {
+        let Some((head, body)) = self.unsent.take().map(Response::into_parts) else { return };
+        let exchange = Exchange {
+            status: D::status(&head),
+            host: host_of(&self.asked.uri, self.asked.headers.get(HOST)),
+            is_authorized: self.asked.admitted.is_authorized,
+            delay: self.call.started().elapsed(),
+            has_fallback: self.call.has_fallback(),
+        };
+        let judgement = self.rules().judge(&head, &exchange);
+        self.is_failure = matches!(judgement, Judgement::Failure(_));
+        let limit = self.rules().max_body.unwrap_or_default();
+        let length = body.size_hint().exact().or(declared_length(&head.headers));
+        let fits = length.is_none_or(|length| length <= limit as u64);
+
+        let verdict = match judgement {
+            Judgement::Shareable(sharing) | Judgement::Failure(Some(sharing)) if fits => {
+                let stored =
+                    Stored::new(&head, &sharing.private_headers, self.rules().cache_status);
+                let allowance = Allowance { limit, free: 0, charge: self.call.engine().charge() };
+                let (mut pump, live) = Pump::new(body, allowance, Some(self.call.presence()));
+                self.unsent = Some(Response::from_parts(head, live));
+                let verdict = self.collect(&mut pump, length.is_some(), stored, sharing).await;
+                let status = self.settle(verdict);
+                // Only now does the leader see the end, so its next request finds the entry.
+                drop(pump);
+                return self.reply(status);
+            }
+            Judgement::Shareable(_) => Verdict::Unshareable(Reason::TooLarge),
+            Judgement::Unshareable(reason) => Verdict::Unshareable(reason),
+            Judgement::Rejected => Verdict::Rejected(Reason::Status),
+            Judgement::Failure(_) => Self::bare_failure(head.status, &head.headers),
+        };
+        self.unsent = Some(Response::from_parts(head, body));
+        let status = self.settle(verdict);
+        self.reply(status);
+    }
+
+    async fn collect(
+        &mut self,
+        pump: &mut Pump<B>,
+        has_length: bool,
+        mut stored: Stored,
+        sharing: Sharing,
+    ) -> Verdict<Http<D>> {
+        let arrived = Instant::now();
+        let (data, trailers) = match self.await_body(pump, has_length).await {
+            Collected::Whole(data, trailers) => (data, trailers),
+            _ if self.is_failure => return Self::bare_failure(stored.status, &stored.headers),
+            Collected::Broken => return Verdict::Failed(Http::<D>::lost()),
+            Collected::Overflow(reason) => return Verdict::Unshareable(reason),
+        };
+        stored.is_head_only = self.asked.admitted.is_head && data.is_empty();
+        let is_cut =
+            declared_length(&stored.headers).is_some_and(|length| length != data.len() as u64);
+        if is_cut && !stored.is_head_only && stored.status != StatusCode::NO_CONTENT {
+            return Verdict::Failed(Http::<D>::lost());
+        }
+        stored.body = data;
+        stored.age_when_stored = sharing.age + arrived.elapsed();
+        if let Some(trailers) = &trailers {
+            stored.set_trailers(trailers, &sharing.private_headers);
+        }
+        self.verdict(stored, sharing)
+    }
+
+    /// A body of unknown length may never end, so the waiters are let go after `stream_after`, and
+    /// it is collected only while it could still be stored.
+    async fn await_body(&mut self, pump: &mut Pump<B>, has_length: bool) -> Collected {
+        let mut whole = pin!(poll_fn(|cx| pump.poll(cx)));
+        if let Some(collected) = poll_immediate(whole.as_mut()).await {
+            return collected;
+        }
+        let status = self.called(false);
+        if !D::STATUS_COMES_LAST {
+            self.reply(status);
+        }
+        if has_length && !self.is_failure {
+            self.reply(status);
+            return whole.await;
+        }
+        if let Ok(collected) = timeout(self.rules().stream_after, whole.as_mut()).await {
+            return collected;
+        }
+        if !self.is_failure {
+            self.reply(status);
+            self.call.release_waiters(Reason::Stream);
+            if let Either::Left((collected, _)) = select(whole, pin!(self.call.barred())).await {
+                return collected;
+            }
+        }
+        Collected::Overflow(Reason::Stream)
+    }
+
+    fn verdict(&self, stored: Stored, sharing: Sharing) -> Verdict<Http<D>> {
+        let Sharing { mut terms, vary, tags, .. } = sharing;
+        let variant = vary.map(|vary| {
+            let key = vary.variant_key(&self.asked.key, &self.asked.headers);
+            (vary, key)
+        });
+        let conclusion = if self.is_failure { Conclusion::Failure } else { D::conclude(&stored) };
+        match (conclusion, &mut terms.lifetime) {
+            (Conclusion::Rejected, _) => return Verdict::Rejected(Reason::Status),
+            (Conclusion::Stream, _) => return Verdict::Unshareable(Reason::Stream),
+            (Conclusion::Failure, _) => {
+                let summary = D::summarize(
+                    stored.status,
+                    stored.trailers.as_deref().unwrap_or(&stored.headers),
+                );
+                return Verdict::Failed(Failure::whole(summary, stored, variant));
+            }
+            (_, lifetime) if conclusion == Conclusion::Momentary || !self.may_keep => {
+                *lifetime = Lifetime::Momentary
+            }
+            (_, Lifetime::Stated { spent, .. }) => *spent += stored.age_when_stored - sharing.age,
+            _ => {}
+        }
+        let (keep_expired, heap_size) = (stored.has_validator(), stored.heap_size());
+        Verdict::Shareable(Shareable {
+            value: stored,
+            terms,
+            keep_expired,
+            tags,
+            heap_size,
+            variant,
+        })
+    }
+
+    fn bare_failure(status: StatusCode, headers: &HeaderMap) -> Verdict<Http<D>> {
+        Verdict::Failed(Failure::bare(D::summarize(status, headers)))
+    }
+
+    /// Settles the call, and returns what its leader is to be told.
+    fn settle(&mut self, verdict: Verdict<Http<D>>) -> Status {
+        let unshared = match verdict {
+            Verdict::Unshareable(reason) | Verdict::Rejected(reason) => {
+                Some(Status::Unshared(reason))
+            }
+            Verdict::Failed(_) | Verdict::Shareable(_) => None,
+        };
+        self.is_failure = matches!(verdict, Verdict::Failed(_));
+        let stored = self.call.settle(verdict);
+        unshared.unwrap_or(self.called(stored))
+    }
+
+    fn called(&self, stored: bool) -> Status {
+        Status::Called { had_entry: self.call.previous().is_some(), stored }
+    }
+
+    /// Sends the leader its response, unless it has it already.
+    fn reply(&mut self, status: Status) {
+        let Some(mut response) = self.unsent.take() else { return };
+        if !self.call.is_probe() {
+            tailor(&mut response, self.asked.admitted, &self.asked.headers);
+        }
+        if let Some(status) = self.rules().report(status) {
+            status.append_to(response.headers_mut());
+        }
+        self.call.reply(Ok(response), self.is_failure);
+    }
+}

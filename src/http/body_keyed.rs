@@ -1,0 +1,129 @@
+//! HTTP that also guards QUERY, and POSTs that only read.
+
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use http::request::Parts;
+use http::{Method, Request, Response};
+use http_body::Body;
+use tower::BoxError;
+use tower_service::Service;
+
+use super::bypass::Bypass;
+use super::content::{ReadsContent, WithContent};
+use super::dialect::{Dialect, Web};
+use super::fill::Filling;
+use super::request::{PathPattern, Target};
+use super::status::Reason;
+use super::{GuardBody, Http};
+use crate::layer::Guard;
+use crate::{Builder, ResponseFuture, StampedeGuard};
+
+type IsRead = Box<dyn Fn(&[u8]) -> bool + Send + Sync>;
+
+/// The protocol of an HTTP guard after [`key_on_body`](Builder::key_on_body).
+pub type BodyKeyed = Http<Bodies>;
+
+#[expect(missing_debug_implementations, reason = "unnameable by users")]
+pub struct Bodies {
+    posts: Vec<(PathPattern, IsRead)>,
+}
+
+impl Builder<Http> {
+    /// Also guards QUERY requests, and the POSTs named by [`post_reads`](Builder::post_reads), with
+    /// their bodies in the key.
+    ///
+    /// The inner service then gets requests with a [`GuardBody`], as any axum route can.
+    pub fn key_on_body(self) -> Builder<BodyKeyed> {
+        self.map(|http| Http { rules: http.rules, dialect: Bodies { posts: Vec::new() } })
+    }
+}
+
+impl Builder<BodyKeyed> {
+    /// Guards the POSTs to exactly `path` whose bodies pass `is_read`. `{id}` stands for any one
+    /// segment.
+    ///
+    /// A request that passes may never reach the handler, so `is_read` must refuse every write,
+    /// such as a GraphQL mutation. One that it refuses invalidates the reads at its URL.
+    pub fn post_reads(
+        mut self,
+        path: impl AsRef<str>,
+        is_read: impl Fn(&[u8]) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        if let Some(path) = self.parse_all("post_reads", [path], PathPattern::parse_exact).pop() {
+            self.target.dialect.posts.push((path, Box::new(is_read)));
+        }
+        self
+    }
+}
+
+impl Bodies {
+    fn test_for(&self, request: &Parts) -> Option<&IsRead> {
+        let path = Target::of(request).uri.path();
+        self.posts.iter().find(|(pattern, _)| pattern.covers(path)).map(|(_, is_read)| is_read)
+    }
+}
+
+impl Dialect for Bodies {}
+
+impl Web for Bodies {}
+
+impl ReadsContent for Bodies {
+    fn is_read(&self, request: &Parts, content: &[u8]) -> Result<(), Reason> {
+        let is_read = request.method == Method::QUERY
+            || self.test_for(request).is_some_and(|is_read| is_read(content));
+        is_read.then_some(()).ok_or(Reason::Method)
+    }
+
+    fn bypass(guard: &Guard<BodyKeyed>, reason: Reason, request: &Parts) -> Bypass<Self> {
+        Bypass::of_any(guard, reason, request)
+    }
+}
+
+impl<S, In, Out> Service<Request<In>> for StampedeGuard<S, BodyKeyed>
+where
+    S: Service<Request<GuardBody<In>>, Response = Response<Out>, Error: Send, Future: Send>
+        + Clone
+        + Send
+        + 'static,
+    In: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+    Out: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+{
+    type Response = Response<GuardBody<Out>>;
+    type Error = S::Error;
+    type Future = ResponseFuture<S::Future, Bypass<Bodies>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<In>) -> Self::Future {
+        let (head, body) = request.into_parts();
+        let is_keyed_by_body = head.method == Method::QUERY
+            || (head.method == Method::POST
+                && self.guard.engine.protocol.dialect.test_for(&head).is_some());
+        let Guard { engine, lifetimes } = &*self.guard;
+        if !is_keyed_by_body || Filling::lets_through(&head.extensions, engine.id(), lifetimes) {
+            return self.call_by_head(Request::from_parts(head, GuardBody::inner(body)));
+        }
+        match WithContent::admit(&self.guard, &head, 0) {
+            Ok(admitted) => {
+                let request = Request::from_parts(head, body);
+                ResponseFuture::boxed(admitted.serve(
+                    self.inner.clone(),
+                    request,
+                    |body| body,
+                    self.guard.lifetimes,
+                ))
+            }
+            Err(reason) => {
+                let bypass = Bodies::bypass(&self.guard, reason, &head);
+                ResponseFuture::bypass(
+                    &mut self.inner,
+                    Request::from_parts(head, GuardBody::inner(body)),
+                    bypass,
+                )
+            }
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! The way of a request whose body is part of its key: a gRPC call, a QUERY or a POST that reads.
+
+use std::future::poll_fn;
+use std::io::Write;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::future::poll_immediate;
+use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
+use http::request::Parts;
+use http::{HeaderName, Request, Response};
+use http_body::Body;
+use tokio::time::timeout;
+use tower::{BoxError, ServiceExt};
+use tower_service::Service;
+
+use super::body::{Allowance, Collected, Pump};
+use super::bypass::Bypass;
+use super::dialect::Dialect;
+use super::request::{Admitted, KeyBuffer};
+use super::service::hit;
+use super::status::Reason;
+use super::visitor::Visitor;
+use super::{GuardBody, Http};
+use crate::engine::Lifetimes;
+use crate::future::Finish;
+use crate::layer::Guard;
+
+/// Bodies this small are not charged, so that hits go on while the memory budget is spent.
+const FREE_BYTES: usize = 16 << 10;
+
+/// What gives a body its meaning, and its response a form. No option takes these out of the key.
+const METADATA: [HeaderName; 4] = [
+    CONTENT_TYPE,
+    CONTENT_ENCODING,
+    HeaderName::from_static("grpc-encoding"),
+    HeaderName::from_static("grpc-accept-encoding"),
+];
+
+/// A dialect that keys requests by their bodies.
+pub(crate) trait ReadsContent: Dialect + Sized {
+    /// Whether the request with this body only reads.
+    fn is_read(&self, request: &Parts, content: &[u8]) -> Result<(), Reason>;
+
+    /// For a request that bypasses before it is known to be a read.
+    fn bypass(guard: &Guard<Http<Self>>, reason: Reason, request: &Parts) -> Bypass<Self>;
+}
+
+pub(crate) struct WithContent<D: Dialect> {
+    guard: Arc<Guard<Http<D>>>,
+    key: Vec<u8>,
+    admitted: Admitted,
+}
+
+impl<D: ReadsContent> WithContent<D> {
+    /// Admits a request as far as its head can. `backend` tells apart the services that the head
+    /// does not.
+    pub fn admit(
+        guard: &Arc<Guard<Http<D>>>,
+        request: &Parts,
+        backend: u64,
+    ) -> Result<Self, Reason> {
+        let mut key = KeyBuffer::take();
+        let admitted = guard.engine.protocol.rules.admit(request, &mut key)?;
+        if admitted.is_conditional && !request.method.is_safe() {
+            return Err(Reason::Precondition);
+        }
+        // No header has an empty name, and the body is the only thing that follows.
+        _ = writeln!(key, ":{} {backend}", request.method);
+        for name in METADATA {
+            for value in request.headers.get_all(name) {
+                key.extend_from_slice(value.as_bytes());
+                key.push(b',');
+            }
+            key.push(b'\n');
+        }
+        Ok(Self { guard: guard.clone(), key: key.clone(), admitted })
+    }
+
+    /// Reads the body, and serves the request. `wrap` makes the inner service's kind of body.
+    pub async fn serve<S, In, Sent, Out>(
+        self,
+        inner: S,
+        request: Request<In>,
+        wrap: fn(GuardBody<In>) -> Sent,
+        lifetimes: Lifetimes,
+    ) -> Result<Response<GuardBody<Out>>, S::Error>
+    where
+        S: Service<Request<Sent>, Response = Response<Out>, Error: Send, Future: Send>
+            + Send
+            + 'static,
+        In: Body<Data = Bytes, Error: Into<BoxError>>,
+        Sent: Send + 'static,
+        Out: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+    {
+        let (head, body) = request.into_parts();
+        let (content, body) = self.read(body).await;
+        let Self { guard, mut key, mut admitted } = self;
+        let content = content.and_then(|content| {
+            guard.engine.protocol.dialect.is_read(&head, &content).map(|()| content)
+        });
+        match content {
+            Ok(content) => {
+                admitted.content_length = content.len();
+                key.extend_from_slice(&content.len().to_be_bytes());
+                key.extend_from_slice(&content);
+            }
+            Err(reason) => {
+                let mut bypass = D::bypass(&guard, reason, &head);
+                return bypass
+                    .finish(Box::pin(inner.oneshot(Request::from_parts(head, wrap(body)))).await);
+            }
+        }
+        if let Some(response) = hit(&guard.engine, &mut key, admitted, &head.headers) {
+            return Ok(response);
+        }
+        let visitor =
+            Visitor::new(guard, inner, Request::from_parts(head, wrap(body)), &key, admitted);
+        drop(key);
+        Box::pin(visitor.serve(lifetimes)).await
+    }
+
+    /// The whole content if it can be had, and a body that replays the request's either way.
+    async fn read<B>(&self, body: B) -> (Result<Bytes, Reason>, GuardBody<B>)
+    where
+        B: Body<Data = Bytes, Error: Into<BoxError>>,
+    {
+        let engine = &self.guard.engine;
+        let (limit, patience) =
+            (engine.protocol.rules.max_request_body, engine.protocol.rules.stream_after);
+        let hint = body.size_hint();
+        if hint.lower() > limit as u64 {
+            return (Err(Reason::TooLarge), GuardBody::inner(body));
+        }
+        let allowance = Allowance { limit, free: FREE_BYTES, charge: engine.charge() };
+        let (mut pump, replay) = Pump::new(GuardBody::inner(body), allowance, None);
+        let mut whole = poll_fn(|cx| pump.poll(cx));
+        let collected = match poll_immediate(&mut whole).await {
+            Some(collected) => collected,
+            None if hint.exact().is_some() => whole.await,
+            // Its sender may be waiting for a response before it sends more.
+            None => timeout(patience, whole).await.unwrap_or(Collected::Overflow(Reason::Stream)),
+        };
+        let content = match collected {
+            Collected::Whole(content, None) => Ok(content),
+            Collected::Whole(_, Some(_)) | Collected::Broken => Err(Reason::RequestBody),
+            Collected::Overflow(reason) => Err(reason),
+        };
+        (content, replay)
+    }
+}

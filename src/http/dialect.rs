@@ -1,0 +1,69 @@
+//! Where protocols that travel over HTTP differ from it. The defaults are HTTP's own.
+
+use http::header::RETRY_AFTER;
+use http::{HeaderMap, Response, StatusCode, request, response};
+
+use super::Rules;
+use super::request::Target;
+use super::response::Stored;
+use crate::ConfigError;
+use crate::engine::{Label, Lifetimes};
+
+pub trait Dialect: Send + Sync + 'static {
+    /// Whether a response may turn out a failure in its trailers. Its leader then waits for those,
+    /// so that a stale response can still take its place.
+    const STATUS_COMES_LAST: bool = false;
+
+    /// Checks its own options, once all are known.
+    fn complete(&mut self, _: &Lifetimes) -> Result<(), ConfigError> {
+        Ok(())
+    }
+
+    /// What purges find a request's entry by. `content` is its body, if that is keyed.
+    fn labels(&self, rules: &Rules, request: &request::Parts, _content: &[u8]) -> Vec<Label> {
+        rules.target.labels(&Target::of(request))
+    }
+
+    /// Takes what is one caller's alone off a request that others will wait for.
+    fn make_shared(_request: &mut HeaderMap) {}
+
+    /// The HTTP status that a response is treated as, going by its head.
+    fn status(response: &response::Parts) -> StatusCode {
+        response.status
+    }
+
+    /// What a response that looked shareable is, now that it is whole.
+    fn conclude(_: &Stored) -> Conclusion {
+        Conclusion::AsItsHeadSaid
+    }
+
+    /// As much of a failure as anyone may see.
+    fn summarize(status: StatusCode, headers: &HeaderMap) -> Response<()> {
+        let mut summary = Response::new(());
+        *summary.status_mut() = status;
+        summary.headers_mut().extend(headers.get(RETRY_AFTER).map(|it| (RETRY_AFTER, it.clone())));
+        summary
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[cfg_attr(not(feature = "grpc"), allow(dead_code))]
+pub enum Conclusion {
+    AsItsHeadSaid,
+    /// Shared with its waiters, and not kept.
+    Momentary,
+    Rejected,
+    Failure,
+    Stream,
+}
+
+/// A dialect whose requests are named by their URLs.
+pub trait Web: Dialect {}
+
+/// HTTP that guards only GET and HEAD.
+#[derive(Debug)]
+pub struct Plain;
+
+impl Dialect for Plain {}
+
+impl Web for Plain {}

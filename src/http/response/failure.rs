@@ -1,0 +1,51 @@
+//! A failure as waiters get it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::{HeaderMap, Response};
+
+use super::{Stored, Vary};
+use crate::http::GuardBody;
+use crate::http::status::Status;
+
+pub struct Failure {
+    /// What any waiter may see.
+    summary: Response<()>,
+    /// The response itself, if it is for sharing.
+    whole: Option<Stored>,
+    variant: Option<(Vary, Arc<[u8]>)>,
+}
+
+impl Failure {
+    pub(crate) fn bare(summary: Response<()>) -> Self {
+        Self { summary, whole: None, variant: None }
+    }
+
+    pub(crate) fn whole(
+        summary: Response<()>,
+        stored: Stored,
+        variant: Option<(Vary, Arc<[u8]>)>,
+    ) -> Self {
+        Self { summary, whole: (!stored.is_head_only).then_some(stored), variant }
+    }
+
+    /// The response for the waiter with this key and these headers.
+    pub(crate) fn replay<B>(
+        &self,
+        key: &[u8],
+        request: &HeaderMap,
+        status: Option<Status>,
+    ) -> Response<GuardBody<B>> {
+        let suits =
+            self.variant.as_ref().is_none_or(|(vary, own)| vary.variant_key(key, request) == *own);
+        if let Some(whole) = self.whole.as_ref().filter(|_| suits) {
+            return whole.replay_as(status.unwrap_or(Status::HIT), Duration::ZERO);
+        }
+        let mut response = self.summary.clone().map(|()| GuardBody::default());
+        if let Some(status) = status {
+            status.append_to(response.headers_mut());
+        }
+        response
+    }
+}
