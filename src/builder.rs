@@ -7,8 +7,10 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 
 use crate::engine::{Capacity, Engine, Lifetimes, Protocol, Settings};
-use crate::origin::Backoff;
-use crate::{ConfigError, StampedeGuardLayer};
+use crate::error::or_panic;
+use crate::layer::Owner;
+use crate::origin::{Backoff, Breaker};
+use crate::{CircuitBreaker, ConfigError, OriginBudget, StampedeGuardLayer};
 
 pub(crate) const DEFAULT_BYTES: usize = 256 << 20;
 
@@ -25,7 +27,7 @@ pub struct Builder<T> {
 }
 
 /// What [`StampedeGuardLayer::derive`] builds: a layer over an existing store.
-pub struct Derived<P: Protocol>(Arc<Engine<P>>);
+pub struct Derived<P: Protocol>(Arc<Owner<P>>);
 
 /// A protocol that a new store can be built for.
 pub trait Configure: Protocol {
@@ -167,6 +169,21 @@ impl<P: Configure> Builder<P> {
         self
     }
 
+    /// Limits the calls that reach the origin. There is no limit by default.
+    pub fn budget(mut self, budget: OriginBudget) -> Self {
+        self.settings.gate.budget = Some(budget);
+        self
+    }
+
+    /// Stops calling the origin while it keeps failing. Off by default.
+    pub fn circuit_breaker(mut self, options: CircuitBreaker) -> Self {
+        match Breaker::new(options) {
+            Ok(breaker) => self.settings.gate.breaker = Some(Arc::new(breaker)),
+            Err(error) => _ = self.error.get_or_insert(error),
+        }
+        self
+    }
+
     /// Carries context, such as task-locals, from a request into the call that it starts.
     ///
     /// Calls outlive their callers, so they run in tasks of their own. `wrap` runs in the caller
@@ -213,13 +230,13 @@ impl<P: Configure> Builder<P> {
         self.error.map_or(Ok(()), Err)?;
         let capacity = self.target.complete(self.capacity, &self.lifetimes)?;
         let engine = Engine::new(self.target, capacity, self.settings);
-        Ok(StampedeGuardLayer::new(Arc::new(engine), self.lifetimes))
+        Ok(StampedeGuardLayer::new(Arc::new(Owner(Arc::new(engine))), self.lifetimes))
     }
 }
 
 impl<P: Protocol> Builder<Derived<P>> {
-    pub(crate) fn derived(engine: Arc<Engine<P>>, lifetimes: Lifetimes) -> Self {
-        Self { lifetimes, ..Self::new(Derived(engine)) }
+    pub(crate) fn derived(owner: Arc<Owner<P>>, lifetimes: Lifetimes) -> Self {
+        Self { lifetimes, ..Self::new(Derived(owner)) }
     }
 
     /// Builds the layer.
@@ -235,14 +252,6 @@ impl<P: Protocol> Builder<Derived<P>> {
     /// Builds the layer, or names the first invalid option.
     pub fn try_build(self) -> Result<StampedeGuardLayer<P>, ConfigError> {
         self.error.map_or(Ok(StampedeGuardLayer::new(self.target.0, self.lifetimes)), Err)
-    }
-}
-
-#[track_caller]
-fn or_panic<T>(built: Result<T, ConfigError>) -> T {
-    match built {
-        Ok(layer) => layer,
-        Err(error) => panic!("StampedeGuardLayer: {error}"),
     }
 }
 

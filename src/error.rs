@@ -6,6 +6,8 @@ use std::sync::Arc;
 
 use tower::BoxError;
 
+use crate::Shed;
+
 /// The error of a [`keyed`](crate::StampedeGuardLayer::keyed) service.
 ///
 /// It wraps the inner service's error so that every waiter can have it.
@@ -15,6 +17,7 @@ pub struct Error(Kind);
 #[derive(Clone, Debug)]
 enum Kind {
     Inner(Arc<dyn StdError + Send + Sync>),
+    Shed(Shed),
     Lost,
 }
 
@@ -27,11 +30,15 @@ impl Error {
         }
     }
 
+    pub(crate) fn shed(shed: Shed) -> Self {
+        Self(Kind::Shed(shed))
+    }
+
     pub(crate) fn lost() -> Self {
         Self(Kind::Lost)
     }
 
-    /// The inner service's error, if it is an `E`.
+    /// The cause, if it is an `E`: the inner service's error, or [`Shed`].
     pub fn downcast_ref<E: StdError + 'static>(&self) -> Option<&E> {
         self.source()?.downcast_ref()
     }
@@ -46,6 +53,7 @@ impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
             Kind::Inner(error) => write!(f, "the guarded service failed: {error}"),
+            Kind::Shed(shed) => write!(f, "the request was shed: {shed}"),
             Kind::Lost => f.write_str("the shared call panicked or was dropped with its runtime"),
         }
     }
@@ -55,6 +63,7 @@ impl StdError for Error {
     fn source(&self) -> Option<&(dyn StdError + 'static)> {
         match &self.0 {
             Kind::Inner(error) => Some(&**error),
+            Kind::Shed(shed) => Some(shed),
             Kind::Lost => None,
         }
     }
@@ -85,6 +94,14 @@ impl fmt::Display for ConfigError {
 }
 
 impl StdError for ConfigError {}
+
+#[track_caller]
+pub(crate) fn or_panic<T>(built: Result<T, ConfigError>) -> T {
+    match built {
+        Ok(built) => built,
+        Err(error) => panic!("tower-stampede: {error}"),
+    }
+}
 
 /// An invalidation that did not take effect, such as one of a malformed URL.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -2,12 +2,16 @@
 
 use std::fmt;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 
 use futures_util::future::BoxFuture;
 use pin_project_lite::pin_project;
 use tower::ServiceExt;
 use tower_service::Service;
+
+use crate::Shed;
+use crate::engine::{Engine, Fate, Protocol};
 
 /// Turns the inner service's result into the guard's, for a request that bypasses it.
 pub trait Finish<Inner> {
@@ -16,6 +20,29 @@ pub trait Finish<Inner> {
 
     #[doc(hidden)]
     fn finish(&mut self, result: Inner) -> Self::Output;
+
+    #[doc(hidden)]
+    fn shed(&mut self, shed: Shed) -> Self::Output;
+
+    /// Why the request bypasses. `None` if it is none of the guard's business.
+    #[doc(hidden)]
+    fn reason(&self) -> Option<&'static str>;
+}
+
+/// Makes a call that serves one request, inline and within the budget.
+pub(crate) async fn call_alone<S: Service<R>, R, M>(
+    engine: &Engine<impl Protocol>,
+    inner: S,
+    request: R,
+    mut finish: M,
+) -> M::Output
+where
+    M: Finish<Result<S::Response, S::Error>>,
+{
+    match engine.call_alone(|| inner.oneshot(request)).await {
+        Ok(result) => finish.finish(result),
+        Err(shed) => finish.shed(shed),
+    }
 }
 
 pin_project! {
@@ -47,13 +74,25 @@ impl<F: Future, M: Finish<F::Output>> ResponseFuture<F, M> {
 
     /// Calls `inner` inline, with no clone if it is ready.
     #[inline]
-    pub(crate) fn bypass<S, R>(inner: &mut S, request: R, mut finish: M) -> Self
+    pub(crate) fn bypass<S, R>(
+        engine: &Arc<Engine<impl Protocol>>,
+        inner: &mut S,
+        request: R,
+        mut finish: M,
+    ) -> Self
     where
         S: Service<R, Future = F> + Clone + Send + 'static,
         F: Future<Output = Result<S::Response, S::Error>> + Send,
         R: Send + 'static,
         M: Send + 'static,
     {
+        if let Some(errand) = engine.errand() {
+            errand.end(Fate::Bypassed(finish.reason().unwrap_or("method")));
+        }
+        if engine.counts_bypassed() && finish.reason().is_some() {
+            let (engine, inner) = (engine.clone(), inner.clone());
+            return Self::boxed(async move { call_alone(&engine, inner, request, finish).await });
+        }
         let readiness = inner.poll_ready(&mut Context::from_waker(Waker::noop()));
         if let Poll::Ready(Ok(())) = readiness {
             return Self { state: State::Bypass { call: inner.call(request), finish } };

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::builder::{Builder, Derived};
 use crate::engine::{Engine, Lifetimes, Protocol, Purge, tag_label};
@@ -21,18 +22,29 @@ pub struct StampedeGuardLayer<P: Protocol = DefaultProtocol>(pub(crate) Arc<Guar
 pub(crate) struct Guard<P: Protocol> {
     pub engine: Arc<Engine<P>>,
     pub lifetimes: Lifetimes,
+    pub owner: Arc<Owner<P>>,
+}
+
+/// Held by every layer and service over an engine, and by none of its calls, which it cancels when
+/// nobody is left to use what they would store.
+pub(crate) struct Owner<P: Protocol>(pub Arc<Engine<P>>);
+
+impl<P: Protocol> Drop for Owner<P> {
+    fn drop(&mut self) {
+        self.0.background.cancel();
+    }
 }
 
 impl<P: Protocol> StampedeGuardLayer<P> {
-    pub(crate) fn new(engine: Arc<Engine<P>>, lifetimes: Lifetimes) -> Self {
-        Self(Arc::new(Guard { engine, lifetimes }))
+    pub(crate) fn new(owner: Arc<Owner<P>>, lifetimes: Lifetimes) -> Self {
+        Self(Arc::new(Guard { engine: owner.0.clone(), lifetimes, owner }))
     }
 
     /// Starts a layer with other lifetimes over the same store and rules.
     ///
     /// It begins with this layer's lifetimes. Where both wrap one HTTP route, the inner one's hold.
     pub fn derive(&self) -> Builder<Derived<P>> {
-        Builder::derived(self.0.engine.clone(), self.0.lifetimes)
+        Builder::derived(self.0.owner.clone(), self.0.lifetimes)
     }
 
     /// Invalidates every entry with `tag`. Letter case matters; spaces around it do not.
@@ -43,6 +55,15 @@ impl<P: Protocol> StampedeGuardLayer<P> {
     /// Invalidates everything.
     pub fn clear(&self) -> Invalidation<P> {
         self.invalidation(Ok([Purge::All]))
+    }
+
+    /// Ends all background work: schedules stop, no refresh starts, and calls that nobody waits for
+    /// get `grace` to finish before they are cancelled.
+    ///
+    /// Requests are still served afterwards, with no refreshes. Dropping every layer and service
+    /// over the store cancels background work too.
+    pub async fn shutdown(&self, grace: Duration) {
+        self.0.engine.background.shut_down(grace).await;
     }
 }
 

@@ -36,6 +36,7 @@ mod layer;
 mod origin;
 mod service;
 mod sync;
+mod warm;
 
 pub use self::builder::{Builder, Derived};
 pub use self::error::{ConfigError, Error, InvalidateError};
@@ -47,12 +48,15 @@ pub use self::http::{BodyKeyed, GuardBody, Http, Share, Tags};
 pub use self::invalidation::Invalidation;
 pub use self::keyed::Keyed;
 pub use self::layer::StampedeGuardLayer;
+pub use self::origin::{CircuitBreaker, OriginBudget, OriginBudgetBuilder, Shed};
 pub use self::service::StampedeGuard;
+pub use self::warm::{KeepWarm, WarmOutcome, WarmProgress, WarmReport, Warming};
 
 /// Compiles and runs the manual's code.
 #[cfg(all(doctest, feature = "axum", feature = "grpc"))]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/behaviour.md")]
+#[doc = include_str!("../docs/cold-start.md")]
 #[doc = include_str!("../docs/grpc.md")]
 #[doc = include_str!("../docs/http.md")]
 struct Manual;

@@ -181,3 +181,16 @@ fn an_http_hit_or_bypass_allocates_no_more_than_a_bare_service() {
         assert!(guarded < bare + 10, "{guarded} against {bare} with {fourth} and {fifth}");
     }
 }
+
+#[test]
+fn ten_thousand_schedules_are_cheap() {
+    let info = run(async {
+        let origin = Origin::versions(ms(1));
+        let (rig, guard) = Protocol::Keyed.set_up(Options::default(), &origin);
+        let _schedules: Vec<_> = (0..10_000).map(|key| rig.keep_warm(&guard, key)).collect();
+        tokio::time::sleep(secs(100)).await;
+        assert_eq!(origin.calls(), 20_000);
+    });
+    println!("{} bytes a schedule, with its entry", info.bytes_max / 10_000);
+    assert!(info.bytes_max < 10_000 * 3000);
+}

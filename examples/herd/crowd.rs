@@ -18,10 +18,10 @@ use tower::BoxError;
 /// any system's limit on open files.
 const CONNECTIONS: usize = 32;
 
-/// Sends `size` requests evenly over `rush`, and returns how long each took, shortest first.
+/// Requests `paths` evenly over `rush`, and returns how long each took, shortest first.
 pub async fn send(
     site: SocketAddr,
-    size: usize,
+    paths: Vec<String>,
     rush: Duration,
     title: &str,
 ) -> Result<Vec<Duration>, BoxError> {
@@ -34,10 +34,16 @@ pub async fn send(
         connections.push(sender);
     }
 
+    let size = paths.len();
     let began = Instant::now();
     let mut visitors: JoinSet<_> = (0..size)
-        .map(|n| {
-            visit(connections[n % CONNECTIONS].clone(), site, began + rush * n as u32 / size as u32)
+        .zip(paths)
+        .map(|(n, path)| {
+            visit(
+                connections[n % CONNECTIONS].clone(),
+                format!("http://{site}{path}"),
+                began + rush * n as u32 / size as u32,
+            )
         })
         .collect();
     let mut latencies = Vec::new();
@@ -55,14 +61,12 @@ pub async fn send(
 
 async fn visit(
     mut connection: SendRequest<Body>,
-    site: SocketAddr,
+    url: String,
     at: Instant,
 ) -> Result<Duration, BoxError> {
     sleep_until(at).await;
     let sent = Instant::now();
-    let response = connection
-        .send_request(Request::get(format!("http://{site}/")).body(Body::empty())?)
-        .await?;
+    let response = connection.send_request(Request::get(url).body(Body::empty())?).await?;
     if !response.status().is_success() {
         return Err(format!("the site answered {}", response.status()).into());
     }

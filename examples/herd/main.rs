@@ -1,4 +1,4 @@
-//! Sends real crowds at a slow page, without the guard and with it, and shows what the origin saw.
+//! Sends real crowds at a slow site, without the guard and with it, and shows what the origin saw.
 //!
 //! ```sh
 //! cargo run --release --example herd
@@ -14,7 +14,7 @@ use tokio::time::sleep;
 use tower::BoxError;
 
 use crate::report::Scene;
-use crate::site::{BUILD_TIME, Defence, LIFETIME, Site};
+use crate::site::{BUILD_TIME, Defence, LIFETIME, POOL, QUERY_TIME, Site};
 
 const CROWD: usize = 2_000;
 /// A crowd arrives evenly over this time.
@@ -22,7 +22,8 @@ const RUSH: Duration = Duration::from_secs(1);
 
 #[tokio::main]
 async fn main() -> Result<(), BoxError> {
-    println!("A page takes {BUILD_TIME:?} to build and is good for {LIFETIME:?}.");
+    println!("A front page takes {BUILD_TIME:?} to build and is good for {LIFETIME:?}.");
+    println!("A product takes {QUERY_TIME:?}, and longer when over {POOL} are queried at once.");
     println!("Each crowd is {CROWD} requests in {RUSH:?}, over loopback.\n");
     let without = visit(Defence::PlainCache).await?;
     let with = visit(Defence::Guard).await?;
@@ -30,19 +31,25 @@ async fn main() -> Result<(), BoxError> {
     Ok(())
 }
 
-/// Sends one crowd at a cold site, and another when its page has expired.
-async fn visit(defence: Defence) -> Result<[Scene; 2], BoxError> {
+async fn visit(defence: Defence) -> Result<[Scene; 3], BoxError> {
     let site = Site::start(defence).await?;
-    let cold = scene(&site, defence, "cold start").await?;
+    let scene = async |name, path: fn(usize) -> String| {
+        let began = tokio::time::Instant::now();
+        let paths = (0..CROWD).map(path).collect();
+        let latencies =
+            crowd::send(site.address, paths, RUSH, &format!("{defence}, {name}")).await?;
+        let calls = site.take_calls().into_iter().map(|call| call.start - began..call.end - began);
+        Ok::<_, BoxError>(Scene { name, latencies, calls: calls.collect() })
+    };
+    let cold = scene("cold page", |_| "/".into()).await?;
     // Past the lifetime, with all that jitter can add to it.
     sleep(LIFETIME.mul_f64(1.2)).await;
-    let expired = scene(&site, defence, "at expiry").await?;
-    Ok([cold, expired])
+    let expired = scene("at expiry", |_| "/".into()).await?;
+    Ok([cold, expired, scene("cold start", product_path).await?])
 }
 
-async fn scene(site: &Site, defence: Defence, name: &'static str) -> Result<Scene, BoxError> {
-    let began = tokio::time::Instant::now();
-    let latencies = crowd::send(site.address, CROWD, RUSH, &format!("{defence}, {name}")).await?;
-    let builds = site.take_builds().into_iter().map(|started| started - began).collect();
-    Ok(Scene { name, latencies, builds })
+/// One of 1,000 products, a few of which get most of the visits.
+fn product_path(visitor: usize) -> String {
+    let evenly_spread = (visitor as f64 * std::f64::consts::SQRT_2).fract();
+    format!("/products/{}", 1000f64.powf(evenly_spread) as u32)
 }

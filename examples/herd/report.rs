@@ -1,8 +1,9 @@
 //! The table and the chart.
 
+use std::ops::Range;
 use std::time::Duration;
 
-use crate::site::{BUILD_TIME, Defence};
+use crate::site::Defence;
 
 const COLUMNS: u32 = 24;
 const COLUMN_TIME: Duration = Duration::from_millis(50);
@@ -14,8 +15,8 @@ pub struct Scene {
     pub name: &'static str,
     /// Shortest first.
     pub latencies: Vec<Duration>,
-    /// When each origin call began.
-    pub builds: Vec<Duration>,
+    /// When each origin call ran.
+    pub calls: Vec<Range<Duration>>,
 }
 
 impl Scene {
@@ -26,9 +27,7 @@ impl Scene {
 
     /// The origin calls in progress in each column of the chart.
     fn load(&self) -> Vec<usize> {
-        let running = |at| {
-            self.builds.iter().filter(|&&began| (began..began + BUILD_TIME).contains(&at)).count()
-        };
+        let running = |at| self.calls.iter().filter(|call| call.contains(&at)).count();
         (1..=COLUMNS).map(|column| running(COLUMN_TIME * column)).collect()
     }
 }
@@ -39,7 +38,7 @@ pub fn print(without: &[Scene], with: &[Scene]) {
             println!("  {name:<14}{:>24}   {:>24}", cell(without), cell(with));
         };
         println!("\n{:<16}{:>24}   {:>24}", without.name, Defence::PlainCache, Defence::Guard);
-        row("origin calls", &|scene| scene.builds.len().to_string());
+        row("origin calls", &|scene| scene.calls.len().to_string());
         row("p50", &|scene| scene.percentile(50));
         row("p99", &|scene| scene.percentile(99));
 

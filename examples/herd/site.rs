@@ -1,19 +1,24 @@
-//! An axum app with one slow page.
+//! An axum app with a slow front page, and products in a small database.
 
+use std::collections::HashMap;
 use std::net::SocketAddr;
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{fmt, io};
 
 use axum::Router;
 use axum::extract::State;
-use axum::routing::get;
 use axum::serve::ListenerExt;
+use http::Uri;
 use tokio::net::TcpListener;
 use tokio::time::{Instant, sleep};
-use tower_stampede::StampedeGuardLayer;
+use tower_stampede::{OriginBudget, StampedeGuardLayer};
 
 pub const BUILD_TIME: Duration = Duration::from_millis(500);
+pub const QUERY_TIME: Duration = Duration::from_millis(20);
+/// The queries that the database runs at full speed.
+pub const POOL: usize = 12;
 pub const LIFETIME: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy)]
@@ -30,17 +35,20 @@ pub struct Site {
 
 #[derive(Default)]
 struct Origin {
-    builds: Mutex<Vec<Instant>>,
-    cached: Mutex<Option<(Instant, String)>>,
+    calls: Mutex<Vec<Range<Instant>>>,
+    cached: Mutex<HashMap<Uri, (Instant, String)>>,
 }
 
 impl Site {
     pub async fn start(defence: Defence) -> io::Result<Self> {
         let app = match defence {
-            Defence::PlainCache => Router::new().route("/", get(cached_page)),
-            Defence::Guard => Router::new()
-                .route("/", get(page))
-                .layer(StampedeGuardLayer::http().ttl(LIFETIME).build()),
+            Defence::PlainCache => Router::new().fallback(cached_page),
+            Defence::Guard => {
+                let budget = OriginBudget::builder().max_concurrent(POOL).build();
+                Router::new()
+                    .fallback(page)
+                    .layer(StampedeGuardLayer::http().ttl(LIFETIME).budget(budget).build())
+            }
         };
         let origin = Arc::<Origin>::default();
         let listener = TcpListener::bind("127.0.0.1:0").await?;
@@ -50,26 +58,33 @@ impl Site {
         Ok(Self { address, origin })
     }
 
-    /// When each build of the page began, since this was last asked.
-    pub fn take_builds(&self) -> Vec<Instant> {
-        std::mem::take(&mut self.origin.builds.lock().unwrap())
+    /// When each origin call ran, since this was last asked.
+    pub fn take_calls(&self) -> Vec<Range<Instant>> {
+        std::mem::take(&mut self.origin.calls.lock().unwrap())
     }
 }
 
-async fn page(State(origin): State<Arc<Origin>>) -> String {
-    origin.builds.lock().unwrap().push(Instant::now());
-    sleep(BUILD_TIME).await;
-    "<h1>Today's offers</h1>".to_owned()
+async fn page(State(origin): State<Arc<Origin>>, uri: Uri) -> String {
+    let time = {
+        let (mut calls, now) = (origin.calls.lock().unwrap(), Instant::now());
+        let running = 1 + calls.iter().filter(|call| call.contains(&now)).count();
+        let overload = running.max(POOL) as f64 / POOL as f64;
+        let time = if uri.path() == "/" { BUILD_TIME } else { QUERY_TIME.mul_f64(overload) };
+        calls.push(now..now + time);
+        time
+    };
+    sleep(time).await;
+    format!("the page at {}", uri.path())
 }
 
-async fn cached_page(State(origin): State<Arc<Origin>>) -> String {
-    let cached = origin.cached.lock().unwrap().clone();
-    if let Some((_, html)) = cached.filter(|(stored, _)| stored.elapsed() < LIFETIME) {
-        return html;
+async fn cached_page(State(origin): State<Arc<Origin>>, uri: Uri) -> String {
+    let cached = origin.cached.lock().unwrap().get(&uri).cloned();
+    if let Some((_, text)) = cached.filter(|(stored, _)| stored.elapsed() < LIFETIME) {
+        return text;
     }
-    let html = page(State(origin.clone())).await;
-    *origin.cached.lock().unwrap() = Some((Instant::now(), html.clone()));
-    html
+    let text = page(State(origin.clone()), uri.clone()).await;
+    origin.cached.lock().unwrap().insert(uri, (Instant::now(), text.clone()));
+    text
 }
 
 impl fmt::Display for Defence {

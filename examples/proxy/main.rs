@@ -6,6 +6,7 @@
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
+use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use axum::body::Body;
@@ -22,7 +23,7 @@ use hyper_util::server::conn::auto;
 use hyper_util::service::TowerToHyperService;
 use tokio::net::TcpSocket;
 use tower::{BoxError, ServiceBuilder};
-use tower_stampede::StampedeGuardLayer;
+use tower_stampede::{OriginBudget, StampedeGuardLayer};
 
 /// A reverse proxy that keeps crowds away from its upstream.
 #[derive(Parser)]
@@ -36,6 +37,9 @@ struct Options {
     /// How long to keep responses that state no lifetime, such as 60s
     #[arg(long, value_parser = humantime::parse_duration)]
     ttl: Option<Duration>,
+    /// The most calls to the upstream at a time, besides those that bypass the cache
+    #[arg(long, value_name = "N")]
+    max_fills: Option<NonZeroUsize>,
     /// Follow plain RFC 9111: only Vary separates callers
     #[arg(long)]
     trust_vary: bool,
@@ -66,6 +70,9 @@ async fn serve(options: Options) -> Result<(), BoxError> {
     let mut guard = StampedeGuardLayer::http();
     if let Some(ttl) = options.ttl {
         guard = guard.ttl(ttl);
+    }
+    if let Some(calls) = options.max_fills {
+        guard = guard.budget(OriginBudget::builder().max_concurrent(calls.get()).build());
     }
     if options.trust_vary {
         guard = guard.trust_vary();

@@ -9,12 +9,15 @@ use tokio::time::Instant;
 use super::flight::{Flight, Outcome};
 use super::freshness::Phase;
 use super::{Engine, Entry, Lifetimes, Presence, Protocol, Ticket, Verdict};
+use crate::origin::{Pass, Refusal};
 
 /// The right and the duty to make a flight's next call. Dropping it passes both on.
 pub(super) struct Seat<P: Protocol> {
     pub engine: Arc<Engine<P>>,
     pub flight: Arc<Flight<P>>,
     pub ticket: Ticket,
+    /// `None` until the call has been through the gate, and once it has ended.
+    pub pass: Option<Pass>,
     pub started: Instant,
     /// The entry that the call is to replace.
     pub previous: Option<Arc<Entry<P>>>,
@@ -30,6 +33,7 @@ impl<P: Protocol> Seat<P> {
         flight: Arc<Flight<P>>,
         ticket: Ticket,
         previous: Option<Arc<Entry<P>>>,
+        pass: Option<Pass>,
     ) -> Self {
         if let Some(entry) = &previous {
             // Or a second application of the guard would answer this call from the entry.
@@ -38,10 +42,16 @@ impl<P: Protocol> Seat<P> {
         let mut state = flight.state();
         state.calls += 1;
         state.timely_call = Some(ticket);
+        state.fate = None;
         let is_probe = state.outcome.is_some();
         drop(state);
         let (engine, started) = (engine.clone(), Instant::now());
-        Self { engine, flight, ticket, started, previous, is_probe, is_settled: false }
+        Self { engine, flight, ticket, pass, started, previous, is_probe, is_settled: false }
+    }
+
+    /// Time in the budget's queue is no part of the call's.
+    pub fn start(&mut self, pass: Pass) {
+        (self.pass, self.started) = (Some(pass), Instant::now());
     }
 }
 
@@ -57,6 +67,7 @@ pub(super) enum Reply<Own> {
     Answer(Own),
     /// A stale value is served in its place, where one is allowed.
     Failure(Own),
+    Refused(Refusal),
     Panic(Box<dyn Any + Send>),
 }
 
@@ -128,11 +139,14 @@ impl<P: Protocol, Own> Call<P, Own> {
 
     /// Keeps the call going for a leader that has its response but not yet all of it.
     pub fn presence(&self) -> Presence {
-        self.seat.flight.presence()
+        self.seat.flight.presence(0)
     }
 
     /// Sends the waiters off to make their own calls. This one's value can still be stored.
-    pub fn release_waiters(&self, reason: P::Reason) {
+    pub fn release_waiters(&mut self, reason: P::Reason) {
+        // It may never end, and must not hold a part of the budget for good.
+        self.seat.engine.settings.gate.record(&self.seat.flight.key, false);
+        self.seat.pass = None;
         self.seat.flight.update(|state| {
             state.outcome.get_or_insert(Outcome::Released(reason));
         });

@@ -22,6 +22,7 @@ pub(crate) struct Entry<P: Protocol> {
     arrived: Instant,
     due: AtomicBool,
     outdated: AtomicBool,
+    was_read: AtomicBool,
     setbacks: Mutex<Setbacks>,
 }
 
@@ -57,6 +58,7 @@ impl<P: Protocol> Entry<P> {
             arrived: Instant::now(),
             due: AtomicBool::new(false),
             outdated: AtomicBool::new(false),
+            was_read: AtomicBool::new(false),
             setbacks: Mutex::default(),
         }
     }
@@ -72,10 +74,27 @@ impl<P: Protocol> Entry<P> {
         self.due.load(Relaxed)
     }
 
-    pub(super) fn set_due(&self) {
+    pub fn set_due(&self) {
         if !self.is_due() {
             self.due.store(true, Relaxed);
         }
+    }
+
+    #[inline]
+    pub(super) fn set_read(&self) {
+        if !self.was_read.load(Relaxed) {
+            self.was_read.store(true, Relaxed);
+        }
+    }
+
+    /// Whether a request has found it since this was last asked.
+    pub fn take_was_read(&self) -> bool {
+        self.was_read.swap(false, Relaxed)
+    }
+
+    /// `None` if it was never fresh. `random` is in `[0, 1)`.
+    pub fn time_to_scheduled_refresh(&self, random: f64) -> Option<Duration> {
+        Some(self.freshness.scheduled_refresh(random)?.saturating_sub(self.age()))
     }
 
     pub(super) fn is_outdated(&self) -> bool {

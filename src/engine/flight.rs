@@ -5,7 +5,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use tokio::sync::Notify;
 use tokio::sync::futures::Notified;
 
-use super::{Entry, Label, Protocol, Ticket};
+use super::{Entry, Fate, Label, Protocol, Ticket};
+use crate::origin::{Place, Refusal};
 use crate::sync::lock;
 
 pub(super) struct Flight<P: Protocol> {
@@ -31,6 +32,14 @@ pub(super) struct State<P: Protocol> {
     pub waiters: usize,
     /// Callers that gave their request to a call, and still want its response.
     pub leaders: usize,
+    /// The waiters and leaders that are not errands.
+    pub demand: usize,
+    /// Its call's place in the budget's queue, which follows `demand`.
+    pub place: Option<Place>,
+    /// Whether a call that holds a permit of the budget is waiting for this flight.
+    pub is_sponsored: bool,
+    /// What its latest call came to, for errands.
+    pub fate: Option<Fate<P>>,
     /// Calls that failed or were rejected.
     pub strikes: u8,
     /// Whether a call has failed or is overdue, which lets a stale value stand in.
@@ -45,6 +54,7 @@ pub(super) enum Outcome<P: Protocol> {
         purged_at: Option<Ticket>,
     },
     Failed(Arc<P::Failure>),
+    Refused(Refusal),
     /// Everyone makes their own call. A flight stays listed in this state while its call may yet
     /// bring something to store.
     Released(P::Reason),
@@ -72,6 +82,9 @@ impl<P: Protocol> Flight<P> {
         let mut state = self.state();
         let was_attended = state.is_attended();
         let result = change(&mut state);
+        if let Some(place) = &state.place {
+            place.set_demand(state.demand);
+        }
         let wake = state.calls > 0 && state.is_attended() != was_attended;
         drop(state);
         if wake {
@@ -80,9 +93,12 @@ impl<P: Protocol> Flight<P> {
         result
     }
 
-    pub fn presence(self: &Arc<Self>) -> Presence {
-        self.attend(|state| state.leaders += 1);
-        Presence(self.clone())
+    pub fn presence(self: &Arc<Self>, demand: usize) -> Presence {
+        self.attend(|state| {
+            state.leaders += 1;
+            state.demand += demand;
+        });
+        Presence { flight: self.clone(), demand }
     }
 }
 
@@ -95,6 +111,10 @@ impl<P: Protocol> State<P> {
             calls: 0,
             waiters: 0,
             leaders: 0,
+            demand: 0,
+            place: None,
+            is_sponsored: false,
+            fate: None,
             strikes: 0,
             failing: false,
         }
@@ -129,26 +149,33 @@ impl<P: Protocol> Clone for Outcome<P> {
                 Self::Shared { entry: entry.clone(), split: split.clone(), purged_at: *purged_at }
             }
             Self::Failed(failure) => Self::Failed(failure.clone()),
+            Self::Refused(refusal) => Self::Refused(*refusal),
             Self::Released(reason) => Self::Released(*reason),
         }
     }
 }
 
 /// Shows that a leader still wants its call, which is not cut while this lives.
-pub(crate) struct Presence(Arc<dyn Led>);
+pub(crate) struct Presence {
+    flight: Arc<dyn Led>,
+    demand: usize,
+}
 
 trait Led: Send + Sync {
-    fn leader_left(&self);
+    fn leader_left(&self, demand: usize);
 }
 
 impl<P: Protocol> Led for Flight<P> {
-    fn leader_left(&self) {
-        self.attend(|state| state.leaders -= 1);
+    fn leader_left(&self, demand: usize) {
+        self.attend(|state| {
+            state.leaders -= 1;
+            state.demand -= demand;
+        });
     }
 }
 
 impl Drop for Presence {
     fn drop(&mut self) {
-        self.0.leader_left();
+        self.flight.leader_left(self.demand);
     }
 }

@@ -68,6 +68,7 @@ pub(crate) struct Freshness {
     reserve_until: Duration,
     /// XFetch's `delta * beta`.
     head_start: Duration,
+    fill_time: Duration,
 }
 
 /// `-ln` of the smallest draw, 2^-53.
@@ -105,6 +106,7 @@ impl Freshness {
             stale_until: until(stale.unwrap_or(usual_stale)),
             reserve_until: until(reserve.unwrap_or_default()),
             head_start,
+            fill_time,
         })
     }
 
@@ -118,6 +120,17 @@ impl Freshness {
         } else {
             Phase::Expired
         }
+    }
+
+    /// The age at which a schedule refreshes: early enough for a call twice as slow as the last,
+    /// and for a retry. `None` if the entry was never fresh.
+    pub fn scheduled_refresh(&self, random: f64) -> Option<Duration> {
+        let margin = scale(self.fresh_until, 0.05 * (1.0 + random));
+        let early = self
+            .fresh_until
+            .saturating_sub(margin)
+            .saturating_sub(self.fill_time.saturating_mul(2));
+        (!self.fresh_until.is_zero()).then(|| early.min(self.due_at).max(self.fresh_until / 2))
     }
 
     /// Whether a request at `age` should start a refresh. This is XFetch: the chance grows

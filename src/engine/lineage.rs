@@ -1,4 +1,5 @@
-//! The flights that the running code is filling. Waiting for one of them would never end.
+//! The calls that the running code is inside. Waiting for their flights, or for the permits that
+//! they hold, would never end.
 
 use std::sync::Arc;
 
@@ -13,14 +14,15 @@ type FlightId = (usize, Ticket);
 
 #[derive(Clone)]
 pub(super) struct Lineage {
-    flight: FlightId,
+    flight: Option<FlightId>,
+    budget: Option<usize>,
     parent: Option<Arc<Lineage>>,
 }
 
 impl Lineage {
-    /// The lineage of a call for `flight` that the running code starts.
-    pub fn descend(flight: FlightId) -> Self {
-        Self { flight, parent: CURRENT.try_with(|parent| Arc::new(parent.clone())).ok() }
+    /// The lineage of a call that the running code starts.
+    pub fn descend(flight: Option<FlightId>, budget: Option<usize>) -> Self {
+        Self { flight, budget, parent: CURRENT.try_with(|parent| Arc::new(parent.clone())).ok() }
     }
 
     pub fn scope<F: Future>(self, call: F) -> impl Future<Output = F::Output> {
@@ -28,10 +30,17 @@ impl Lineage {
     }
 
     pub fn is_inside(flight: FlightId) -> bool {
-        let includes = |lineage: &Lineage| {
-            std::iter::successors(Some(lineage), |step| step.parent.as_deref())
-                .any(|step| step.flight == flight)
+        Self::any(|call| call.flight == Some(flight))
+    }
+
+    pub fn holds_permit_of(budget: Option<usize>) -> bool {
+        budget.is_some() && Self::any(|call| call.budget == budget)
+    }
+
+    fn any(test: impl Fn(&Self) -> bool) -> bool {
+        let search = |lineage: &Self| {
+            std::iter::successors(Some(lineage), |call| call.parent.as_deref()).any(test)
         };
-        CURRENT.try_with(includes).unwrap_or(false)
+        CURRENT.try_with(search).unwrap_or(false)
     }
 }

@@ -1,16 +1,18 @@
 //! The engine, which knows no protocol: lookup, flight, call, store.
 //!
 //! A fresh hit reads the [`store`] and nothing else. Every other request is [`plan`]ned under the
-//! [`ledger`]'s lock, and [`serve`]d from an entry or a [`flight`]. A flight's [`call`]s run under
-//! a [`supervisor`] and [`settle`] into the store, unless a [`purge`] got there first.
+//! [`ledger`]'s lock, and [`serve`]d from an entry or a [`flight`]. A flight's [`call`]s gain
+//! [`admission`], run under a [`supervisor`] and [`settle`] into the store, unless a [`purge`] got there first.
 //!
-//! Locks nest in one order: ledger, store, then a flight's or an entry's own.
+//! Locks nest in one order: ledger, store, then a flight's or an entry's own, then the gate's.
 
 // `keyed` uses only a part of the engine.
 #![cfg_attr(not(feature = "http"), allow(dead_code, unused_imports))]
 
+mod admission;
 mod call;
 mod entry;
+mod errand;
 mod flight;
 mod freshness;
 mod labels;
@@ -26,6 +28,7 @@ mod serve;
 mod settle;
 mod store;
 mod supervisor;
+mod waiter;
 
 use std::borrow::Borrow;
 use std::hash::Hash;
@@ -38,6 +41,7 @@ use futures_util::future::BoxFuture;
 
 pub(crate) use self::call::Call;
 pub(crate) use self::entry::Entry;
+pub(crate) use self::errand::{Fate, Intent};
 pub(crate) use self::flight::Presence;
 pub use self::freshness::Lifetimes;
 pub(crate) use self::freshness::{Lifetime, Terms};
@@ -51,7 +55,7 @@ pub(crate) use self::purge::{Purge, Severity};
 use self::random::Random;
 pub(crate) use self::serve::{Alone, Served, Source};
 use self::store::{Content, Store};
-use crate::origin::{Background, Backoff};
+use crate::origin::{Background, Backoff, Gate};
 
 /// A place in the one order of an engine's calls and purges.
 type Ticket = u64;
@@ -63,6 +67,7 @@ pub(crate) struct Settings {
     pub fill_timeout: Duration,
     pub max_background: usize,
     pub backoff: Backoff,
+    pub gate: Gate,
     pub seed: Option<u64>,
     pub carry: Option<Carry>,
 }
@@ -73,6 +78,7 @@ impl Default for Settings {
             fill_timeout: Duration::from_secs(30),
             max_background: 64,
             backoff: Backoff::default(),
+            gate: Gate::default(),
             seed: None,
             carry: None,
         }
@@ -88,7 +94,7 @@ pub(crate) struct Engine<P: Protocol> {
     ledger: Mutex<Ledger<P>>,
     capacity: Capacity,
     memory: Arc<Memory>,
-    background: Background,
+    pub background: Background,
     settings: Settings,
 }
 
@@ -129,12 +135,26 @@ impl<P: Protocol> Engine<P> {
         if entry.is_due() || entry.ticket < self.outdated_before.load(Relaxed) {
             return None;
         }
+        if self.errand().is_some() {
+            return None;
+        }
+        entry.set_read();
         let age = entry.age();
         if entry.freshness.is_due(age, || self.random.draw()) {
             entry.set_due();
             return None;
         }
         replay(&entry.value, age)
+    }
+
+    /// A number in `[0, 1)`.
+    pub fn draw(&self) -> f64 {
+        self.random.draw()
+    }
+
+    /// The back-off after `failures` in a row.
+    pub fn pause_after(&self, failures: u32) -> Duration {
+        self.settings.backoff.pause(failures, self.draw())
     }
 
     /// An empty charge on the memory budget, for a buffer.

@@ -1,19 +1,22 @@
 //! The one decision, made under the ledger's lock, of what a request does next.
 
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use tokio::sync::Notify;
 
 use super::call::Seat;
 use super::entry::Setback;
+use super::errand::{Errand, Intent};
 use super::flight::{Flight, Outcome, State};
 use super::freshness::Phase;
 use super::ledger::Writer;
 use super::lineage::Lineage;
 use super::serve::{Found, Source};
 use super::store::Content;
+use super::waiter::Waiter;
 use super::{Alone, Caller, Engine, Entry, Protocol, Ticket};
-use crate::origin::BackgroundPermit;
+use crate::origin::{BackgroundPermit, Pass};
 
 pub(super) enum Plan<'a, P: Protocol> {
     Replay(Found<P>),
@@ -29,6 +32,22 @@ pub(super) struct Visit<P: Protocol> {
     pub arrived: Option<Ticket>,
     /// The split that sent it on from the last flight, in case the store did not keep it.
     pub split: Option<P::Split>,
+    pub errand: Option<Arc<Errand<P>>>,
+}
+
+impl<P: Protocol> Visit<P> {
+    /// What it adds to its call's priority in the budget.
+    pub fn demand(&self) -> usize {
+        self.errand.is_none().into()
+    }
+}
+
+/// What a request does about the entry that it found.
+enum Use<P: Protocol> {
+    Replay(Found<P>),
+    ReplayAndRefresh(Found<P>, Pass, BackgroundPermit),
+    /// It needs a call, and may have a pass for one.
+    None(Option<Pass>),
 }
 
 /// What the store holds for a request.
@@ -47,50 +66,112 @@ impl<P: Protocol> Engine<P> {
         // Looking under the lock means that a flight and its value cannot both be missed.
         let mut writer = self.write();
         let lookup = self.look_up(caller, visit.split.as_ref());
-        let flight =
-            writer.flights.get(lookup.variant_key.as_ref().unwrap_or(caller.key())).cloned();
+        let key = lookup.variant_key.as_ref().unwrap_or(caller.key());
+        let mut flight = writer.flights.get(key).cloned();
         if flight.as_ref().is_some_and(|flight| Lineage::is_inside((self.id(), flight.ticket))) {
             return Plan::Alone(Alone::Reentered);
         }
-        let wants_call = flight.as_ref().is_none_or(|flight| flight.state().has_vacancy());
 
-        if let Some(entry) = lookup.entry.clone()
-            && let age = entry.age()
-            && caller.accepts(&entry.value, Some(age))
-        {
-            let setbacks = entry.setbacks();
-            let may_call = wants_call && age >= setbacks.retry_at;
-            match entry.freshness.phase(age) {
-                phase @ (Phase::Fresh | Phase::Stale) => {
-                    let is_stale = phase == Phase::Stale || self.is_outdated(&entry);
-                    let refresh = (is_stale || entry.is_due()) && may_call && caller.may_store();
-                    let source = if is_stale { Source::Stale } else { Source::Fresh };
-                    let found = Found { entry, age, source };
-                    return match refresh.then(|| self.background.try_enter()).flatten() {
-                        Some(permit) => {
-                            let seat = self.lead(&mut writer, caller, lookup, flight);
-                            Plan::ReplayAndRefresh(found, seat, permit)
-                        }
-                        None => Plan::Replay(found),
-                    };
+        let usable = lookup.entry.as_ref().map(|entry| (entry, entry.age()));
+        let usable = usable.filter(|(entry, age)| caller.accepts(&entry.value, Some(*age)));
+        let pass = match (visit.errand.as_ref().map(|errand| errand.intent), usable) {
+            (Some(Intent::Insert), _) => {
+                if let Some(older) = flight.take() {
+                    writer.unlist(&older);
+                    older.changes.notify_waiters();
                 }
-                Phase::Reserve if setbacks.last == Some(Setback::Failed) && !may_call => {
-                    return Plan::Replay(Found { entry, age, source: Source::Fallback });
-                }
-                Phase::Reserve | Phase::Expired => {}
+                Some(Pass::default())
             }
-        }
+            (Some(Intent::Warm), Some((entry, age))) if self.is_restful(entry, age) => {
+                return Plan::Replay(Found { entry: entry.clone(), age, source: Source::Fresh });
+            }
+            (None, Some((entry, age))) => {
+                match self.use_of(entry, age, caller, flight.as_deref()) {
+                    Use::Replay(found) => return Plan::Replay(found),
+                    Use::ReplayAndRefresh(found, pass, permit) => {
+                        let seat = self.lead(&mut writer, caller, lookup, flight, Some(pass));
+                        return Plan::ReplayAndRefresh(found, seat, permit);
+                    }
+                    Use::None(pass) => pass,
+                }
+            }
+            _ => None,
+        };
 
         match flight {
-            Some(flight) if !wants_call => {
+            Some(flight) if !flight.state().has_vacancy() => {
                 if let Some(reason) = flight.state().released() {
                     return Plan::Alone(Alone::Unshareable(reason));
                 }
                 visit.arrived.get_or_insert_with(|| writer.next_ticket());
-                flight.attend(|state| state.waiters += 1);
-                Plan::Wait(Waiter { engine: self, flight })
+                self.board(&flight, visit);
+                Plan::Wait(Waiter::join(self, flight, visit.demand()))
             }
-            flight => Plan::Lead(self.lead(&mut writer, caller, lookup, flight)),
+            flight => {
+                let seat = self.lead(&mut writer, caller, lookup, flight, pass);
+                self.board(&seat.flight, visit);
+                Plan::Lead(seat)
+            }
+        }
+    }
+
+    fn use_of(
+        &self,
+        entry: &Arc<Entry<P>>,
+        age: Duration,
+        caller: &impl Caller<P>,
+        flight: Option<&Flight<P>>,
+    ) -> Use<P> {
+        entry.set_read();
+        let (wants_call, is_queued) = flight.map_or((true, false), |flight| {
+            let state = flight.state();
+            (state.has_vacancy(), state.place.is_some())
+        });
+        let setbacks = entry.setbacks();
+        let may_call = wants_call && age >= setbacks.retry_at;
+        let found = |source| Found { entry: entry.clone(), age, source };
+        // With a value to serve, nobody waits for the budget.
+        let try_pass = || self.settings.gate.try_enter(self.settings.gate.digest(&entry.key));
+
+        match entry.freshness.phase(age) {
+            phase @ (Phase::Fresh | Phase::Stale) => {
+                let is_stale = phase == Phase::Stale || self.is_outdated(entry);
+                let found = found(if is_stale { Source::Stale } else { Source::Fresh });
+                if (is_stale || entry.is_due())
+                    && may_call
+                    && caller.may_store()
+                    && let Some(permit) = self.background.try_enter()
+                    && let Some(pass) = try_pass()
+                {
+                    return Use::ReplayAndRefresh(found, pass, permit);
+                }
+                Use::Replay(found)
+            }
+            Phase::Reserve
+                if is_queued || (setbacks.last == Some(Setback::Failed) && !may_call) =>
+            {
+                Use::Replay(found(Source::Fallback))
+            }
+            Phase::Reserve if wants_call => match try_pass() {
+                Some(pass) => Use::None(Some(pass)),
+                None => Use::Replay(found(Source::Fallback)),
+            },
+            Phase::Reserve | Phase::Expired => Use::None(None),
+        }
+    }
+
+    /// Whether an entry needs no refresh yet.
+    fn is_restful(&self, entry: &Entry<P>, age: Duration) -> bool {
+        entry.freshness.phase(age) == Phase::Fresh && !entry.is_due() && !self.is_outdated(entry)
+    }
+
+    /// Notes who is going to wait for `flight`.
+    fn board(&self, flight: &Arc<Flight<P>>, visit: &Visit<P>) {
+        if let Some(errand) = &visit.errand {
+            errand.board(flight);
+        }
+        if Lineage::holds_permit_of(self.settings.gate.budget_id()) {
+            flight.update(|state| state.is_sponsored = true);
         }
     }
 
@@ -126,6 +207,7 @@ impl<P: Protocol> Engine<P> {
         caller: &impl Caller<P>,
         lookup: Lookup<P>,
         flight: Option<Arc<Flight<P>>>,
+        pass: Option<Pass>,
     ) -> Seat<P> {
         let ticket = writer.next_ticket();
         let flight = flight.unwrap_or_else(|| {
@@ -143,34 +225,6 @@ impl<P: Protocol> Engine<P> {
             writer.list(&flight);
             flight
         });
-        Seat::take(self, flight, ticket, lookup.entry)
-    }
-}
-
-/// A request's place in a flight.
-pub(super) struct Waiter<'a, P: Protocol> {
-    engine: &'a Arc<Engine<P>>,
-    pub flight: Arc<Flight<P>>,
-}
-
-impl<P: Protocol> Waiter<'_, P> {
-    /// Fills the flight's vacancy, unless another waiter was quicker.
-    pub fn try_lead(&self) -> Option<Seat<P>> {
-        let mut writer = self.engine.write();
-        self.flight.state().has_vacancy().then_some(())?;
-        let previous = self.engine.store.read().peek_entry(&self.flight.key).cloned();
-        Some(Seat::take(self.engine, self.flight.clone(), writer.next_ticket(), previous))
-    }
-}
-
-impl<P: Protocol> Drop for Waiter<'_, P> {
-    fn drop(&mut self) {
-        let is_spent = self.flight.attend(|state| {
-            state.waiters -= 1;
-            state.is_spent()
-        });
-        if is_spent {
-            self.engine.write().unlist_if_spent(&self.flight);
-        }
+        Seat::take(self, flight, ticket, lookup.entry, pass)
     }
 }

@@ -20,6 +20,14 @@ pub trait Protocol: Send + Sync + Sized + 'static {
 
     /// The failure of a call that panicked or was dropped with its runtime.
     fn lost() -> Self::Failure;
+
+    /// Whether a failure speaks of the origin, and not of one client.
+    fn blames_origin(_: &Self::Failure) -> bool {
+        true
+    }
+
+    /// A reason in a word or two.
+    fn describe(reason: Self::Reason) -> &'static str;
 }
 
 /// One request that the store could not answer at once.

@@ -1,19 +1,21 @@
 //! The life of a request that missed the fast path.
 
 use std::panic::resume_unwind;
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use futures_util::future::{Either, poll_immediate, select};
+use futures_util::future::poll_immediate;
 use tokio::sync::oneshot;
 
 use super::call::{Reply, Seat};
+use super::errand::Errand;
 use super::flight::Outcome;
-use super::plan::{Plan, Visit, Waiter};
-use super::supervisor::launch;
-use super::{Call, Caller, Engine, Entry, Fill, Lifetimes, Protocol};
+use super::plan::{Plan, Visit};
+use super::supervisor::{Purpose, launch};
+use super::waiter::Waiter;
+use super::{Call, Caller, Engine, Entry, Fate, Fill, Lifetimes, Protocol};
+use crate::origin::{Refusal, Shed};
 
 /// Flights that a request sits through before it makes its own call. Regrouping takes one and a
 /// purge another; only an origin that never settles on its variants takes more.
@@ -25,6 +27,7 @@ pub(crate) enum Served<P: Protocol, Own> {
     Own(Own),
     /// The failure of others' calls.
     Failed(Arc<P::Failure>),
+    Shed(Shed),
     /// The caller still has its request, and is to make the call inline.
     Alone(Alone<P::Reason>),
 }
@@ -39,7 +42,7 @@ pub(crate) struct Found<P: Protocol> {
 pub(crate) enum Source {
     Fresh,
     Stale,
-    /// In place of a failure.
+    /// In place of a failure, or of a call that may not go.
     Fallback,
     /// From another request's call.
     Collapsed,
@@ -69,26 +72,33 @@ impl<P: Protocol> Engine<P> {
         caller: &mut C,
         lifetimes: &Lifetimes,
     ) -> ServedTo<P, C> {
-        let mut visit = Visit { arrived: None, split: None };
+        let mut visit = Visit { arrived: None, split: None, errand: self.errand() };
+        let mut served = Served::Alone(Alone::Unmatched);
         for _ in 0..MOST_FLIGHTS {
-            let seat = match self.plan(caller, &mut visit) {
-                Plan::Replay(found) => return Served::Shared(found),
+            let turn = match self.plan(caller, &mut visit) {
+                Plan::Replay(found) => Turn::Done(Served::Shared(found)),
                 Plan::ReplayAndRefresh(found, seat, permit) => {
                     let call = Call::new(seat, *lifetimes, None);
-                    tokio::spawn(launch(call, caller.hand_over(), Some(permit)));
-                    return Served::Shared(found);
+                    tokio::spawn(launch(call, caller.hand_over(), Purpose::Refresh(permit)));
+                    Turn::Done(Served::Shared(found))
                 }
-                Plan::Alone(why) => return Served::Alone(why),
-                Plan::Lead(seat) => seat,
-                Plan::Wait(waiter) => match self.wait(waiter, caller, &mut visit).await {
-                    Turn::Done(served) => return served,
-                    Turn::Lead(seat) => seat,
-                    Turn::TryAgain => continue,
-                },
+                Plan::Alone(why) => Turn::Done(Served::Alone(why)),
+                Plan::Lead(seat) => Turn::Lead(seat),
+                Plan::Wait(waiter) => self.wait(waiter, caller, &mut visit).await,
             };
-            return self.call_and_wait(seat, caller, lifetimes).await;
+            served = match turn {
+                Turn::Done(served) => served,
+                Turn::Lead(seat) => {
+                    return self.call_and_wait(seat, caller, &visit, lifetimes).await;
+                }
+                Turn::TryAgain => continue,
+            };
+            break;
         }
-        Served::Alone(Alone::Unmatched)
+        match &visit.errand {
+            Some(errand) => close(errand, served),
+            None => served,
+        }
     }
 
     async fn wait<Own>(
@@ -103,7 +113,7 @@ impl<P: Protocol> Engine<P> {
                 let state = waiter.flight.state();
                 (state.outcome.clone(), state.failing, state.has_vacancy())
             };
-            let failure = match outcome {
+            match outcome {
                 Some(Outcome::Shared { entry, split, purged_at }) => {
                     let came_in_time = purged_at.is_none() || visit.arrived < purged_at;
                     if came_in_time && suits(caller, &entry, split.as_ref()) {
@@ -115,14 +125,18 @@ impl<P: Protocol> Engine<P> {
                 Some(Outcome::Released(reason)) => {
                     return Turn::Done(Served::Alone(Alone::Unshareable(reason)));
                 }
-                Some(Outcome::Failed(failure)) => Some(failure),
-                None => None,
-            };
-            if failing && let Some(found) = self.fallback(caller) {
-                return Turn::Done(Served::Shared(found));
+                Some(Outcome::Refused(refusal)) => {
+                    return Turn::Done(self.refused(refusal, caller, visit));
+                }
+                Some(Outcome::Failed(failure)) => {
+                    return Turn::Done(
+                        self.stand_in(caller, visit).unwrap_or(Served::Failed(failure)),
+                    );
+                }
+                None => {}
             }
-            if let Some(failure) = failure {
-                return Turn::Done(Served::Failed(failure));
+            if failing && let Some(served) = self.stand_in(caller, visit) {
+                return Turn::Done(served);
             }
             if has_vacancy && let Some(seat) = waiter.try_lead() {
                 return Turn::Lead(seat);
@@ -136,20 +150,22 @@ impl<P: Protocol> Engine<P> {
         &self,
         seat: Seat<P>,
         caller: &mut C,
+        visit: &Visit<P>,
         lifetimes: &Lifetimes,
     ) -> ServedTo<P, C> {
         let (flight, ticket) = (seat.flight.clone(), seat.ticket);
-        let _presence = flight.presence();
+        let _presence = flight.presence(visit.demand());
+        let purpose = if visit.errand.is_some() { Purpose::Warming } else { Purpose::Request };
         let (reply_to, mut own_reply) = oneshot::channel();
         let mut task =
-            launch(Call::new(seat, *lifetimes, Some(reply_to)), caller.hand_over(), None);
+            launch(Call::new(seat, *lifetimes, Some(reply_to)), caller.hand_over(), purpose);
         // A call that ends at once needs no task. Any other gets one, to outlive this caller.
         if poll_immediate(&mut task).await.is_none() {
             tokio::spawn(task);
         }
 
         let reply = loop {
-            let changed = pin!(flight.changed());
+            let changed = flight.changed();
             let (outcome, failing) = {
                 let state = flight.state();
                 (state.outcome.clone(), state.failing)
@@ -158,35 +174,63 @@ impl<P: Protocol> Engine<P> {
             if let Some(reply) = (&mut own_reply).now_or_never() {
                 break reply;
             }
-            match outcome {
-                Some(Outcome::Shared { entry, split, purged_at }) => {
-                    let came_in_time = purged_at.is_none_or(|purged_at| ticket < purged_at);
-                    if entry.ticket != ticket
-                        && came_in_time
-                        && suits(caller, &entry, split.as_ref())
-                    {
-                        return collapsed(entry);
-                    }
+            if let Some(Outcome::Shared { entry, split, purged_at }) = outcome {
+                let came_in_time = purged_at.is_none_or(|purged_at| ticket < purged_at);
+                if entry.ticket != ticket && came_in_time && suits(caller, &entry, split.as_ref()) {
+                    return collapsed(entry);
                 }
-                Some(Outcome::Released(_)) => {}
-                Some(Outcome::Failed(_)) | None => {
-                    if failing && let Some(found) = self.fallback(caller) {
-                        return Served::Shared(found);
-                    }
-                }
+            } else if failing && let Some(served) = self.stand_in(caller, visit) {
+                return served;
             }
-            if let Either::Left((reply, _)) = select(&mut own_reply, changed).await {
-                break reply;
+            tokio::select! {
+                biased;
+                reply = &mut own_reply => break reply,
+                () = changed => {}
             }
         };
         match reply {
             Ok(Reply::Answer(own)) => Served::Own(own),
-            Ok(Reply::Failure(own)) => {
-                self.fallback(caller).map_or(Served::Own(own), Served::Shared)
-            }
+            Ok(Reply::Failure(own)) => self.stand_in(caller, visit).unwrap_or(Served::Own(own)),
+            Ok(Reply::Refused(refusal)) => self.refused(refusal, caller, visit),
             Ok(Reply::Panic(payload)) => resume_unwind(payload),
             Err(_) => Served::Failed(Arc::new(P::lost())),
         }
+    }
+
+    /// What ends a request's wait once its flight is in trouble. An errand wants no stale value.
+    fn stand_in<Own>(&self, caller: &impl Caller<P>, visit: &Visit<P>) -> Option<Served<P, Own>> {
+        match visit.errand {
+            Some(_) => Some(Served::Failed(Arc::new(P::lost()))),
+            None => self.fallback(caller).map(Served::Shared),
+        }
+    }
+
+    fn refused<Own>(
+        &self,
+        refusal: Refusal,
+        caller: &impl Caller<P>,
+        visit: &Visit<P>,
+    ) -> Served<P, Own> {
+        self.stand_in(caller, visit).unwrap_or_else(|| Served::Shed(self.shed(refusal)))
+    }
+}
+
+/// Ends an errand that made no call. It needs no response, so it makes none alone either.
+fn close<P: Protocol, Own>(errand: &Errand<P>, served: Served<P, Own>) -> Served<P, Own> {
+    match served {
+        Served::Shared(Found { ref entry, source: Source::Fresh, .. }) => {
+            errand.end(Fate::AlreadyFresh(entry.clone()));
+            served
+        }
+        Served::Alone(why) => {
+            errand.end(if let Alone::Unshareable(reason) = why {
+                Fate::NotStored(P::describe(reason))
+            } else {
+                Fate::Failed
+            });
+            Served::Failed(Arc::new(P::lost()))
+        }
+        served => served,
     }
 }
 

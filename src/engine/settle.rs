@@ -9,46 +9,71 @@ use super::flight::{Flight, Outcome};
 use super::freshness::{Freshness, Phase};
 use super::ledger::Writer;
 use super::store::Content;
-use super::{Engine, Entry, Lifetimes, Protocol, Shareable, Ticket, Verdict};
+use super::{Engine, Entry, Fate, Lifetimes, Protocol, Shareable, Ticket, Verdict};
+use crate::origin::Refusal;
 
 /// The first call that goes wrong may be its request's fault. The second speaks for all.
 const STRIKES: u8 = 2;
 
+/// What came of a call, and of its flight if that is over.
+type Ending<P> = (Fate<P>, Option<Outcome<P>>);
+
 impl<P: Protocol> Seat<P> {
     /// Returns whether the value was stored.
     pub(super) fn settle(&mut self, verdict: Verdict<P>, lifetimes: &Lifetimes) -> bool {
-        let mut stored = false;
+        match &verdict {
+            Verdict::Failed(failure) if !P::blames_origin(failure) => {}
+            _ => self
+                .engine
+                .settings
+                .gate
+                .record(&self.flight.key, matches!(verdict, Verdict::Failed(_))),
+        }
         match verdict {
-            Verdict::Shareable(shareable) => stored = self.share(shareable, lifetimes),
-            Verdict::Unshareable(reason) => self.end(|seat, writer| seat.pass(writer, reason)),
+            Verdict::Shareable(shareable) => self.share(shareable, lifetimes),
+            Verdict::Unshareable(reason) => {
+                self.end(|seat, writer| seat.skip_queue(writer, reason))
+            }
             Verdict::Rejected(reason) => self.end(|seat, writer| {
-                let again = seat.previous.as_ref().and_then(|entry| entry.setbacks().last);
-                let is_out = seat.strike(Setback::Rejected) || again == Some(Setback::Rejected);
-                is_out.then(|| seat.pass(writer, reason)).flatten()
+                let last = seat.previous.as_ref().and_then(|entry| entry.setbacks().last);
+                if seat.strike(Setback::Rejected) || last == Some(Setback::Rejected) {
+                    seat.skip_queue(writer, reason)
+                } else {
+                    (Fate::NotStored(P::describe(reason)), None)
+                }
             }),
             Verdict::Failed(failure) => self.end(|seat, _| {
-                seat.strike(Setback::Failed).then(|| Outcome::Failed(Arc::new(failure)))
+                (
+                    Fate::Failed,
+                    seat.strike(Setback::Failed).then(|| Outcome::Failed(Arc::new(failure))),
+                )
             }),
         }
-        stored
+    }
+
+    /// Ends a call that may not go.
+    pub(super) fn refuse(&mut self, refusal: Refusal) {
+        self.end(|_, _| (Fate::Shed, Some(Outcome::Refused(refusal))));
     }
 
     /// Ends a call that was dropped.
     pub(super) fn abandon(&mut self) {
         self.end(|seat, writer| {
+            let released = seat.flight.state().released();
             // A stream that was given up: spare the next crowd the wait.
-            let reason = seat.flight.state().released()?;
-            seat.pass(writer, reason)
+            released.map_or((Fate::Failed, None), |reason| seat.skip_queue(writer, reason))
         });
     }
 
-    /// Takes the call out of its flight, which is over if `conclude` gives an outcome.
-    fn end(&mut self, conclude: impl FnOnce(&Self, &mut Writer<P>) -> Option<Outcome<P>>) {
+    /// Takes the call out of its flight, and returns whether it was stored.
+    fn end(&mut self, conclude: impl FnOnce(&Self, &mut Writer<P>) -> Ending<P>) -> bool {
         if self.is_settled {
-            return;
+            return false;
         }
+        self.pass = None;
         let mut writer = self.engine.write();
-        let outcome = conclude(self, &mut writer);
+        let (fate, outcome) = conclude(self, &mut writer);
+        let is_stored = matches!(fate, Fate::Stored(_));
         self.is_settled = true;
         if outcome.is_some() {
             writer.unlist(&self.flight);
@@ -57,12 +82,15 @@ impl<P: Protocol> Seat<P> {
         state.calls -= 1;
         state.timely_call.take_if(|ticket| *ticket == self.ticket);
         if state.outcome.is_none() {
-            state.outcome = outcome;
+            (state.outcome, state.fate) = (outcome, Some(fate));
+        } else {
+            state.fate.get_or_insert(fate);
         }
         drop(state);
         writer.unlist_if_spent(&self.flight);
         drop(writer);
         self.flight.changes.notify_waiters();
+        is_stored
     }
 
     fn share(&mut self, shareable: Shareable<P>, lifetimes: &Lifetimes) -> bool {
@@ -78,36 +106,50 @@ impl<P: Protocol> Seat<P> {
         let entry =
             Arc::new(Entry::new(key, value, labels, self.ticket, freshness.unwrap_or_default()));
 
-        let mut stored = false;
-        self.end(|Self { flight, ticket, .. }, writer| {
-            let tags = &entry.labels[flight.labels.len()..];
-            let purged_at = writer.purges.first_covering(tags, *ticket);
-            if flight.state().listed && purged_at.is_none() {
-                if let Some(split) = &split {
-                    let base_key = flight.base_key.as_ref().unwrap_or(&flight.key);
-                    writer.put(base_key, Content::Split(split.clone()), *ticket, 0);
-                }
-                if flight.base_key.is_some() && flight.key != entry.key {
-                    writer.remove(&flight.key, *ticket);
-                }
-                if keep {
-                    stored =
-                        writer.put(&entry.key, Content::Entry(entry.clone()), *ticket, heap_size);
-                } else {
-                    writer.remove(&entry.key, *ticket);
-                }
+        self.end(|seat, writer| {
+            let tags = &entry.labels[seat.flight.labels.len()..];
+            let purged_at = writer.purges.first_covering(tags, seat.ticket);
+            let may_write = seat.flight.state().listed && purged_at.is_none();
+            if may_write {
+                seat.note_split(writer, split.as_ref(), &entry.key);
             }
-            Some(Outcome::Shared { entry: entry.clone(), split, purged_at })
-        });
-        stored
+            let fate = if !may_write {
+                Fate::NotStored("invalidated")
+            } else if !keep {
+                writer.remove(&entry.key, seat.ticket);
+                Fate::NotStored("no-lifetime")
+            } else if writer.put(&entry.key, Content::Entry(entry.clone()), seat.ticket, heap_size)
+            {
+                Fate::Stored(entry.clone())
+            } else {
+                Fate::NotStored("out-of-memory")
+            };
+            (fate, Some(Outcome::Shared { entry: entry.clone(), split, purged_at }))
+        })
+    }
+
+    /// Points the flight's base key at its variants, of which the response is `variant_key`'s.
+    fn note_split(&self, writer: &mut Writer<P>, split: Option<&P::Split>, variant_key: &P::Key) {
+        let Flight { key, base_key, .. } = &*self.flight;
+        if let Some(split) = split {
+            writer.put(
+                base_key.as_ref().unwrap_or(key),
+                Content::Split(split.clone()),
+                self.ticket,
+                0,
+            );
+        }
+        if base_key.is_some() && key != variant_key {
+            writer.remove(key, self.ticket);
+        }
     }
 
     /// Makes the key skip the queue, in place of any entry that it had.
-    fn pass(&self, writer: &mut Writer<P>, reason: P::Reason) -> Option<Outcome<P>> {
+    fn skip_queue(&self, writer: &mut Writer<P>, reason: P::Reason) -> Ending<P> {
         if self.flight.state().listed && !self.is_probe {
             writer.put(&self.flight.key, Content::Pass(reason), self.ticket, 0);
         }
-        Some(Outcome::Released(reason))
+        (Fate::NotStored(P::describe(reason)), Some(Outcome::Released(reason)))
     }
 
     /// Counts a call that went wrong, and returns whether the flight has had its last.
@@ -128,23 +170,26 @@ impl<P: Protocol> Engine<P> {
             let state = flight.state();
             (state.listed, state.released())
         };
-        match released {
-            Some(reason) if listed => {
+        if let Some(reason) = released {
+            if listed {
                 writer.put(&flight.key, Content::Pass(reason), ticket, 0);
                 writer.unlist(flight);
             }
-            None if listed => {
-                self.back_off(
-                    self.store.read().peek_entry(&flight.key).map(Arc::as_ref),
-                    Setback::Failed,
-                );
-            }
-            _ => {}
+        } else {
+            self.settings.gate.record(&flight.key, true);
+            let store = self.store.read();
+            self.back_off(
+                store.peek_entry(&flight.key).filter(|_| listed).map(Arc::as_ref),
+                Setback::Failed,
+            );
         }
         drop(writer);
         flight.update(|state| {
             state.timely_call.take_if(|timely| *timely == ticket);
             state.failing = true;
+            state.fate.get_or_insert(
+                released.map_or(Fate::Failed, |it| Fate::NotStored(P::describe(it))),
+            );
         });
     }
 

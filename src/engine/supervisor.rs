@@ -5,7 +5,7 @@ use std::pin::pin;
 use std::sync::Arc;
 
 use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, Either, select};
+use futures_util::future::BoxFuture;
 use tracing::Instrument;
 
 use super::call::Reply;
@@ -14,28 +14,47 @@ use super::lineage::Lineage;
 use super::{Call, Engine, Fill, Protocol, Ticket, Verdict};
 use crate::origin::BackgroundPermit;
 
-/// The task of one call, in the context of the code that starts it. A refresh brings its `permit`.
+/// Whom a call is made for.
+pub(super) enum Purpose {
+    Request,
+    Warming,
+    Refresh(BackgroundPermit),
+}
+
+/// The task of one call, in the context of the code that starts it.
 pub(super) fn launch<P: Protocol, F: Fill<P>>(
     mut call: Call<P, F::Own>,
     fill: F,
-    permit: Option<BackgroundPermit>,
+    purpose: Purpose,
 ) -> BoxFuture<'static, ()> {
     let engine = call.engine().clone();
-    let lineage = Lineage::descend((engine.id(), call.seat.flight.ticket));
-    let supervisor = Supervisor {
+    let lineage = Lineage::descend(
+        Some((engine.id(), call.seat.flight.ticket)),
+        engine.settings.gate.budget_id(),
+    );
+    let mut supervisor = Supervisor {
         engine: engine.clone(),
         flight: call.seat.flight.clone(),
         ticket: call.seat.ticket,
-        is_refresh: permit.is_some(),
-        permit,
+        is_refresh: matches!(purpose, Purpose::Refresh(_)),
+        is_warming: matches!(purpose, Purpose::Warming),
+        permit: if let Purpose::Refresh(permit) = purpose { Some(permit) } else { None },
     };
     let task = async move {
-        let panic = {
-            let work = pin!(AssertUnwindSafe(fill.run(&mut call)).catch_unwind());
-            match select(work, pin!(supervisor.watch())).await {
-                Either::Left((result, _)) => result.err(),
-                Either::Right(_) => None,
+        if call.seat.pass.is_none() {
+            match supervisor.engine.admit(&supervisor.flight).await {
+                Some(Ok(pass)) => call.seat.start(pass),
+                Some(Err(refusal)) => {
+                    call.seat.refuse(refusal);
+                    return call.send(Reply::Refused(refusal));
+                }
+                None => return,
             }
+        }
+        let panic = tokio::select! {
+            biased;
+            result = AssertUnwindSafe(fill.run(&mut call)).catch_unwind() => result.err(),
+            () = supervisor.watch() => None,
         };
         if let Some(payload) = panic {
             call.send(Reply::Panic(payload));
@@ -54,45 +73,48 @@ struct Supervisor<P: Protocol> {
     flight: Arc<Flight<P>>,
     ticket: Ticket,
     is_refresh: bool,
+    is_warming: bool,
     /// Held while nobody waits for the call.
     permit: Option<BackgroundPermit>,
 }
 
 impl<P: Protocol> Supervisor<P> {
     /// Resolves when the call is to be dropped, which is never while someone awaits it.
-    async fn watch(mut self) {
+    async fn watch(&mut self) {
         let (engine, flight) = (self.engine.clone(), self.flight.clone());
         let mut deadline = pin!(tokio::time::sleep(engine.settings.fill_timeout));
         let mut is_overdue = false;
         loop {
-            let changed = pin!(flight.changed());
-            if !self.may_go_on() {
+            let changed = flight.changed();
+            if !self.may_go_on(is_overdue) {
                 return;
             }
-            if !is_overdue {
-                is_overdue = matches!(select(changed, deadline.as_mut()).await, Either::Right(_));
-                if is_overdue {
+            let is_unattended = self.permit.is_some();
+            tokio::select! {
+                biased;
+                () = changed => {}
+                () = &mut deadline, if !is_overdue => {
+                    is_overdue = true;
                     engine.overdue(&flight, self.ticket);
                 }
-            } else if self.permit.is_none() {
-                changed.await;
-            } else if let Either::Right(_) =
-                select(changed, pin!(engine.background.crowded())).await
-            {
-                return;
+                () = engine.background.cancelled(), if is_unattended => return,
+                () = engine.background.crowded(), if is_unattended && is_overdue => return,
+                () = engine.settings.gate.crowded(), if is_unattended && is_overdue => return,
             }
         }
     }
 
-    fn may_go_on(&mut self) -> bool {
+    fn may_go_on(&mut self, is_overdue: bool) -> bool {
         let state = self.flight.state();
         if state.is_attended() {
             self.permit = None;
             return true;
         }
         // A released call, such as a stream, ends with its client, as it would without the guard.
-        let is_useful = state.listed && (self.is_refresh || state.outcome.is_none());
+        let may_be_stored = state.listed && (self.is_refresh || state.outcome.is_none());
         drop(state);
+        // Or a schedule's next call would overlap it.
+        let is_useful = may_be_stored && !(self.is_warming && is_overdue);
         if is_useful && self.permit.is_none() {
             self.permit = self.engine.background.try_enter();
         }

@@ -1,5 +1,6 @@
 //! gRPC, as a dialect of HTTP: unary calls, keyed by their message.
 
+mod messages;
 mod methods;
 mod options;
 mod service;
@@ -20,7 +21,7 @@ use crate::http::response::Stored;
 use crate::http::status::Reason;
 use crate::http::{Http, Rules};
 use crate::layer::Guard;
-use crate::{ConfigError, InvalidateError, Invalidation, StampedeGuardLayer};
+use crate::{ConfigError, InvalidateError, Invalidation, Shed, StampedeGuardLayer};
 
 /// The protocol of [`StampedeGuardLayer::grpc`].
 pub type Grpc = Http<Unary>;
@@ -75,6 +76,26 @@ impl Dialect for Unary {
             .extend(headers.get(wire::PUSHBACK).map(|it| (wire::PUSHBACK, it.clone())));
         summary
     }
+
+    fn is_rate_limit(summary: &Response<()>) -> bool {
+        wire::code(summary.headers()) == Some(Code::ResourceExhausted)
+    }
+
+    fn refuse(shed: Shed) -> Response<()> {
+        let mut refusal = wire::trailers_only(Code::Unavailable, &shed.to_string());
+        refusal
+            .headers_mut()
+            .insert(wire::PUSHBACK, (shed.retry_after().as_millis() as u64).into());
+        refusal
+    }
+
+    fn needs_host(request: &request::Parts) -> bool {
+        !is_from_generated_client(request)
+    }
+}
+
+fn is_from_generated_client(request: &request::Parts) -> bool {
+    request.extensions.get::<tonic::GrpcMethod>().is_some()
 }
 
 fn conclusion_of(code: Code) -> Conclusion {

@@ -13,7 +13,7 @@ use tower::BoxError;
 use tower_service::Service;
 
 use super::methods::MethodName;
-use super::{Grpc, Unary, wire};
+use super::{Grpc, Unary, is_from_generated_client, wire};
 use crate::engine::Lifetimes;
 use crate::http::bypass::Bypass;
 use crate::http::content::{ReadsContent, WithContent};
@@ -44,7 +44,12 @@ where
             Ok(admitted) => admitted,
             Err(bypass) => {
                 let request = Request::from_parts(head, TonicBody::new(body));
-                return ResponseFuture::bypass(&mut self.inner, request, bypass);
+                return ResponseFuture::bypass(
+                    &self.guard.engine,
+                    &mut self.inner,
+                    request,
+                    bypass,
+                );
             }
         };
         // The shared call has no deadline, so each caller's is kept here.
@@ -78,8 +83,7 @@ impl<S> StampedeGuard<S, Grpc> {
             return Err(Bypass::UNTOUCHED);
         }
         // A channel sets the host itself, later, so only the service that it is tells backends apart.
-        let is_client = request.extensions.get::<tonic::GrpcMethod>().is_some()
-            || Target::of(request).host.is_empty();
+        let is_client = is_from_generated_client(request) || Target::of(request).host.is_empty();
         let admitted = WithContent::admit(guard, request, if is_client { self.id } else { 0 });
         Ok((admitted.map_err(|reason| Unary::bypass(guard, reason, request))?, lifetimes))
     }

@@ -50,6 +50,11 @@ pub(super) struct Message<'a> {
     pub bytes: &'a [u8],
 }
 
+/// An uncompressed message as it travels.
+pub(super) fn frame(message: &[u8]) -> Vec<u8> {
+    [&[0][..], &(message.len() as u32).to_be_bytes(), message].concat()
+}
+
 /// The message in `body`, if there is exactly one.
 pub(super) fn only_message(body: &[u8]) -> Option<Message<'_>> {
     let (&[flag, length @ ..], bytes) = body.split_first_chunk::<5>()?;

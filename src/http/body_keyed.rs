@@ -102,7 +102,7 @@ where
         let is_keyed_by_body = head.method == Method::QUERY
             || (head.method == Method::POST
                 && self.guard.engine.protocol.dialect.test_for(&head).is_some());
-        let Guard { engine, lifetimes } = &*self.guard;
+        let Guard { engine, lifetimes, .. } = &*self.guard;
         if !is_keyed_by_body || Filling::lets_through(&head.extensions, engine.id(), lifetimes) {
             return self.call_by_head(Request::from_parts(head, GuardBody::inner(body)));
         }
@@ -119,6 +119,7 @@ where
             Err(reason) => {
                 let bypass = Bodies::bypass(&self.guard, reason, &head);
                 ResponseFuture::bypass(
+                    engine,
                     &mut self.inner,
                     Request::from_parts(head, GuardBody::inner(body)),
                     bypass,

@@ -9,21 +9,24 @@ use super::dialect::Dialect;
 use super::invalidate::Write;
 use super::status::{Reason, Status};
 use super::{GuardBody, Http, Rules};
+use crate::Shed;
 use crate::future::Finish;
 use crate::layer::Guard;
 
 pub struct Bypass<D: Dialect> {
+    /// `None` for a request that is none of the guard's business.
     status: Option<Status>,
+    is_reported: bool,
     write: Option<Box<Write<D>>>,
 }
 
 impl<D: Dialect> Bypass<D> {
     /// Leaves the response as it is.
-    pub(crate) const UNTOUCHED: Self = Self { status: None, write: None };
+    pub(crate) const UNTOUCHED: Self = Self { status: None, is_reported: false, write: None };
 
     #[inline]
     pub(crate) fn reporting(rules: &Rules, status: Status) -> Self {
-        Self { status: rules.report(status), write: None }
+        Self { status: Some(status), is_reported: rules.cache_status, write: None }
     }
 
     /// For a request that only reads.
@@ -53,11 +56,31 @@ impl<D: Dialect, B, E> Finish<Result<Response<B>, E>> for Bypass<D> {
         if let Some(write) = self.write.take() {
             write.invalidate(response.status(), response.headers());
         }
-        if let Some(status) = self.status {
+        if let Some(status) = self.status.filter(|_| self.is_reported) {
             status.append_to(response.headers_mut());
         }
         Ok(response.map(GuardBody::inner))
     }
+
+    fn shed(&mut self, shed: Shed) -> Self::Output {
+        Ok(refusal::<D, B>(shed, self.is_reported))
+    }
+
+    fn reason(&self) -> Option<&'static str> {
+        match self.status? {
+            Status::Bypassed(reason) | Status::Unshared(reason) => Some(reason.name()),
+            _ => None,
+        }
+    }
+}
+
+/// The response to a request that was shed.
+pub(super) fn refusal<D: Dialect, B>(shed: Shed, is_reported: bool) -> Response<GuardBody<B>> {
+    let mut response = D::refuse(shed).map(|()| GuardBody::default());
+    if is_reported {
+        Status::Shed { is_circuit_open: shed.is_circuit_open() }.append_to(response.headers_mut());
+    }
+    response
 }
 
 impl<D: Dialect> fmt::Debug for Bypass<D> {

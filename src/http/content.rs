@@ -11,7 +11,7 @@ use http::request::Parts;
 use http::{HeaderName, Request, Response};
 use http_body::Body;
 use tokio::time::timeout;
-use tower::{BoxError, ServiceExt};
+use tower::BoxError;
 use tower_service::Service;
 
 use super::body::{Allowance, Collected, Pump};
@@ -22,8 +22,8 @@ use super::service::hit;
 use super::status::Reason;
 use super::visitor::Visitor;
 use super::{GuardBody, Http};
+use crate::ResponseFuture;
 use crate::engine::Lifetimes;
-use crate::future::Finish;
 use crate::layer::Guard;
 
 /// Bodies this small are not charged, so that hits go on while the memory budget is spent.
@@ -80,13 +80,14 @@ impl<D: ReadsContent> WithContent<D> {
     /// Reads the body, and serves the request. `wrap` makes the inner service's kind of body.
     pub async fn serve<S, In, Sent, Out>(
         self,
-        inner: S,
+        mut inner: S,
         request: Request<In>,
         wrap: fn(GuardBody<In>) -> Sent,
         lifetimes: Lifetimes,
     ) -> Result<Response<GuardBody<Out>>, S::Error>
     where
         S: Service<Request<Sent>, Response = Response<Out>, Error: Send, Future: Send>
+            + Clone
             + Send
             + 'static,
         In: Body<Data = Bytes, Error: Into<BoxError>>,
@@ -106,9 +107,15 @@ impl<D: ReadsContent> WithContent<D> {
                 key.extend_from_slice(&content);
             }
             Err(reason) => {
-                let mut bypass = D::bypass(&guard, reason, &head);
-                return bypass
-                    .finish(Box::pin(inner.oneshot(Request::from_parts(head, wrap(body)))).await);
+                let bypass = D::bypass(&guard, reason, &head);
+                let request = Request::from_parts(head, wrap(body));
+                return Box::pin(ResponseFuture::bypass(
+                    &guard.engine,
+                    &mut inner,
+                    request,
+                    bypass,
+                ))
+                .await;
             }
         }
         if let Some(response) = hit(&guard.engine, &mut key, admitted, &head.headers) {

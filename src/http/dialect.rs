@@ -6,8 +6,8 @@ use http::{HeaderMap, Response, StatusCode, request, response};
 use super::Rules;
 use super::request::Target;
 use super::response::Stored;
-use crate::ConfigError;
 use crate::engine::{Label, Lifetimes};
+use crate::{ConfigError, Shed};
 
 pub trait Dialect: Send + Sync + 'static {
     /// Whether a response may turn out a failure in its trailers. Its leader then waits for those,
@@ -43,6 +43,23 @@ pub trait Dialect: Send + Sync + 'static {
         *summary.status_mut() = status;
         summary.headers_mut().extend(headers.get(RETRY_AFTER).map(|it| (RETRY_AFTER, it.clone())));
         summary
+    }
+
+    /// Whether a summarized failure speaks of one client's rate, and not of the origin.
+    fn is_rate_limit(summary: &Response<()>) -> bool {
+        summary.status() == StatusCode::TOO_MANY_REQUESTS
+    }
+
+    fn refuse(shed: Shed) -> Response<()> {
+        let mut refusal = Response::new(());
+        *refusal.status_mut() = StatusCode::SERVICE_UNAVAILABLE;
+        refusal.headers_mut().insert(RETRY_AFTER, shed.retry_after().as_secs().into());
+        refusal
+    }
+
+    /// Whether real requests like this one have a host.
+    fn needs_host(_: &request::Parts) -> bool {
+        true
     }
 }
 

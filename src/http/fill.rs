@@ -57,14 +57,13 @@ where
 
     async fn run(self, call: &mut Call<Http<D>, Self::Own>) {
         let Self { inner, mut request, asked } = self;
-        let rules = &call.engine().protocol.rules;
-        rules.advice.note_call(&asked.headers, &rules.headers);
         if !call.is_probe() {
             make_plain(&mut request, asked.admitted);
             D::make_shared(request.headers_mut());
         }
         // On a POST, a validator would be a precondition.
-        let previous = call.revalidatable().filter(|_| request.method().is_safe());
+        let previous =
+            call.revalidatable().filter(|_| request.method().is_safe() && !call.is_probe());
         let validated = previous.filter(|entry| entry.value.has_validator()).cloned();
         if let Some(entry) = &validated {
             add_validators(request.headers_mut(), &entry.value);

@@ -101,6 +101,14 @@ impl<D: Dialect> Protocol for Http<D> {
     fn lost() -> Failure {
         Failure::bare(D::summarize(StatusCode::BAD_GATEWAY, &http::HeaderMap::new()))
     }
+
+    fn blames_origin(failure: &Failure) -> bool {
+        !D::is_rate_limit(&failure.summary)
+    }
+
+    fn describe(reason: Reason) -> &'static str {
+        reason.name()
+    }
 }
 
 impl<D: Dialect> Configure for Http<D> {

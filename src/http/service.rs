@@ -68,7 +68,7 @@ impl<S, D: Dialect> StampedeGuard<S, Http<D>> {
     {
         let Self { inner, guard, .. } = self;
         if Filling::lets_through(request.extensions(), guard.engine.id(), &guard.lifetimes) {
-            return ResponseFuture::bypass(inner, request, Bypass::UNTOUCHED);
+            return ResponseFuture::bypass(&guard.engine, inner, request, Bypass::UNTOUCHED);
         }
         let (head, body) = request.into_parts();
         let mut key = KeyBuffer::take();
@@ -76,7 +76,12 @@ impl<S, D: Dialect> StampedeGuard<S, Http<D>> {
             Ok(admitted) => admitted,
             Err(reason) => {
                 let bypass = Bypass::of_any(guard, reason, &head);
-                return ResponseFuture::bypass(inner, Request::from_parts(head, body), bypass);
+                return ResponseFuture::bypass(
+                    &guard.engine,
+                    inner,
+                    Request::from_parts(head, body),
+                    bypass,
+                );
             }
         };
         if let Some(response) = hit(&guard.engine, &mut key, admitted, &head.headers) {

@@ -21,6 +21,12 @@ macro_rules! reasons {
         }
 
         impl Reason {
+            pub(crate) fn name(self) -> &'static str {
+                match self {
+                    $(Self::$reason => $detail,)+
+                }
+            }
+
             fn bypassed(self) -> HeaderValue {
                 match self {
                     $(Self::$reason => status!("fwd=bypass; detail=", $detail),)+
@@ -73,6 +79,9 @@ pub(crate) enum Status {
     /// The request's own call, whose response nobody else gets.
     Unshared(Reason),
     Bypassed(Reason),
+    Shed {
+        is_circuit_open: bool,
+    },
 }
 
 impl Status {
@@ -90,6 +99,8 @@ impl Status {
             Self::Called { had_entry: true, stored: false } => status!("fwd=stale"),
             Self::Called { had_entry: true, stored: true } => status!("fwd=stale; stored"),
             Self::Unshared(reason) => reason.unshared(),
+            Self::Shed { is_circuit_open: true } => status!("detail=circuit-open"),
+            Self::Shed { is_circuit_open: false } => status!("detail=shed"),
             Self::Bypassed(Reason::Method) => status!("fwd=method"),
             Self::Bypassed(reason) => reason.bypassed(),
         }

@@ -7,18 +7,18 @@ use bytes::Bytes;
 use http::request::Parts;
 use http::{HeaderMap, Request, Response};
 use http_body::Body;
-use tower::{BoxError, ServiceExt};
+use tower::BoxError;
 use tower_service::Service;
 
-use super::bypass::Bypass;
+use super::bypass::{Bypass, refusal};
 use super::dialect::Dialect;
 use super::fill::{Asked, Outbound};
-use super::request::Admitted;
+use super::request::{Admitted, Target};
 use super::response::{Directives, Stored, Vary, tailor};
 use super::status::{Reason, Status};
 use super::{GuardBody, Http};
-use crate::engine::{Alone, Caller, Label, Lifetimes, Served, Source};
-use crate::future::Finish;
+use crate::engine::{Alone, Caller, Fate, Label, Lifetimes, Protocol, Served, Source};
+use crate::future::call_alone;
 use crate::layer::Guard;
 
 pub(super) struct Visitor<D: Dialect, S, In> {
@@ -54,6 +54,11 @@ impl<D: Dialect, S, In> Visitor<D, S, In> {
         }
     }
 
+    /// Its body, if that is keyed.
+    fn content(&self) -> &[u8] {
+        &self.key[self.key.len() - self.admitted.content_length..]
+    }
+
     fn take(&mut self) -> (S, Request<In>) {
         match std::mem::replace(&mut self.request, Held::Gone) {
             Held::Unsent(inner, head, body) => (inner, Request::from_parts(head, body)),
@@ -74,6 +79,13 @@ where
     ) -> Result<Response<GuardBody<Out>>, S::Error> {
         let guard = self.guard.clone();
         let rules = &guard.engine.protocol.rules;
+        if let (Some(errand), Held::Unsent(_, head, _)) = (guard.engine.errand(), &self.request) {
+            if Target::of(head).host.is_empty() && D::needs_host(head) {
+                errand.end(Fate::NoHost);
+                return Ok(Http::<D>::lost().replay(&self.key, &head.headers, None));
+            }
+            rules.advice.warmed.note_errand(head, self.content(), &rules.headers);
+        }
         let mut response = match guard.engine.serve(&mut self, &lifetimes).await {
             Served::Own(result) => return result,
             Served::Shared(found) => {
@@ -84,8 +96,9 @@ where
                 self.headers(),
                 rules.report(Status::Shared(Source::Collapsed)),
             ),
+            Served::Shed(shed) => return Ok(refusal::<D, Out>(shed, rules.cache_status)),
             Served::Alone(why) => {
-                let mut bypass = match why {
+                let bypass = match why {
                     Alone::Unshareable(reason) => {
                         Bypass::reporting(rules, Status::Unshared(reason))
                     }
@@ -93,8 +106,7 @@ where
                     Alone::Reentered => Bypass::<D>::UNTOUCHED,
                 };
                 let (inner, request) = self.take();
-                // Boxed, so that the waiters who never get here do not carry room for it.
-                return bypass.finish(Box::pin(inner.oneshot(request)).await);
+                return Box::pin(call_alone(&guard.engine, inner, request, bypass)).await;
             }
         };
         tailor(&mut response, self.admitted, self.headers());
@@ -123,7 +135,7 @@ where
             unreachable!("a flight is opened before its request is sent")
         };
         let Http { rules, dialect } = &self.guard.engine.protocol;
-        dialect.labels(rules, head, &self.key[self.key.len() - self.admitted.content_length..])
+        dialect.labels(rules, head, self.content())
     }
 
     fn accepts(&self, stored: &Stored, stored_for: Option<Duration>) -> bool {
@@ -136,6 +148,11 @@ where
 
     fn hand_over(&mut self) -> Outbound<S, In> {
         let may_store = self.may_store();
+        if let Held::Unsent(_, head, _) = &self.request {
+            let rules = &self.guard.engine.protocol.rules;
+            rules.advice.note_call(&head.headers, &rules.headers);
+            rules.advice.warmed.note_call(head, self.content(), &rules.headers);
+        }
         let (inner, request) = self.take();
         let asked = Arc::new(Asked {
             key: self.key.clone(),

@@ -142,6 +142,10 @@ where
     fn lost() -> Error {
         Error::lost()
     }
+
+    fn describe((): ()) -> &'static str {
+        "share_if"
+    }
 }
 
 impl<Req, K, V> Configure for Keyed<Req, K, V>

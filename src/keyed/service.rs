@@ -10,8 +10,8 @@ use tower_service::Service;
 
 use super::Keyed;
 use crate::engine::{Call, Caller, Fill, Served, Verdict};
-use crate::future::Finish;
-use crate::{Error, ResponseFuture, StampedeGuard, StampedeGuardLayer};
+use crate::future::{Finish, call_alone};
+use crate::{Error, ResponseFuture, Shed, StampedeGuard, StampedeGuardLayer};
 
 impl<S, Req: 'static, K, V> Layer<S> for StampedeGuardLayer<Keyed<Req, K, V>>
 where
@@ -46,7 +46,7 @@ where
     fn call(&mut self, request: Req) -> Self::Future {
         let engine = &self.guard.engine;
         let Some(mut key) = (engine.protocol.key)(&request) else {
-            return ResponseFuture::bypass(&mut self.inner, request, WrapError);
+            return ResponseFuture::bypass(engine, &mut self.inner, request, WrapError);
         };
         if let Some(value) =
             engine.hit::<K, K, V>(&mut key, |_, _| {}, |value, _| Some(value.clone()))
@@ -61,9 +61,10 @@ where
                 Served::Shared(found) => Ok(found.entry.value.clone()),
                 Served::Own(result) => result,
                 Served::Failed(error) => Err(Error::clone(&error)),
+                Served::Shed(shed) => Err(Error::shed(shed)),
                 Served::Alone(_) => {
                     let (inner, request) = visitor.take();
-                    inner.oneshot(request).await.map_err(Error::inner)
+                    call_alone(&guard.engine, inner, request, WrapError).await
                 }
             }
         })
@@ -79,6 +80,14 @@ impl<V, E: Into<BoxError>> Finish<Result<V, E>> for WrapError {
 
     fn finish(&mut self, result: Result<V, E>) -> Self::Output {
         result.map_err(Error::inner)
+    }
+
+    fn shed(&mut self, shed: Shed) -> Self::Output {
+        Err(Error::shed(shed))
+    }
+
+    fn reason(&self) -> Option<&'static str> {
+        Some("no-key")
     }
 }
 

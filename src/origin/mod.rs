@@ -1,7 +1,17 @@
-//! Limits on the load that the guard itself puts on the origin.
+//! Limits on the load that reaches the origin.
 
 mod background;
 mod backoff;
+mod breaker;
+mod budget;
+mod gate;
+mod queue;
 
 pub(crate) use background::{Background, BackgroundPermit};
 pub(crate) use backoff::Backoff;
+pub(crate) use breaker::Breaker;
+pub use breaker::CircuitBreaker;
+pub(crate) use budget::Place;
+pub use budget::{OriginBudget, OriginBudgetBuilder};
+pub use gate::Shed;
+pub(crate) use gate::{Entrance, Gate, Pass, Refusal};

@@ -209,22 +209,14 @@ async fn a_private_response_removes_the_entry_it_refreshed(protocol: Protocol) {
 }
 
 async fn abandoned_calls_past_max_background_are_dropped(protocol: Protocol) {
-    let running = Arc::new(());
-    let weak = Arc::downgrade(&running);
-    let origin = Origin::new(move |_, _| {
-        let token = weak.upgrade();
-        async move {
-            let _token = token;
-            pending().await
-        }
-    });
+    let origin = Origin::new(|_, _| pending());
     let guard = protocol.guard(Options { max_background: 3, ..Options::default() }, &origin);
     let requests: Vec<_> = (0..10).map(|key| start(&guard, key)).collect();
     sleep(secs(100)).await;
-    assert_eq!(Arc::strong_count(&running) - 1, 10, "awaited calls are never cut");
+    assert_eq!(origin.running(), 10, "awaited calls are never cut");
     requests.iter().for_each(|request| request.abort());
     sleep(ms(1)).await;
-    assert!(Arc::strong_count(&running) - 1 <= 3);
+    assert!(origin.running() <= 3);
 }
 
 async fn refreshes_past_max_background_are_put_off(protocol: Protocol) {

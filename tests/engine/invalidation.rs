@@ -20,8 +20,7 @@ for_every_protocol!(
 const PURGES: [Purge; 3] = [Purge::Key(1), Purge::Tag(1), Purge::All];
 
 fn set_up(protocol: Protocol, origin: Origin) -> (Rig, Svc, Origin) {
-    let rig = protocol.rig(Options::default());
-    let guard = rig.wrap(origin.service.clone());
+    let (rig, guard) = protocol.set_up(Options::default(), &origin);
     (rig, guard, origin)
 }
 

@@ -171,3 +171,19 @@ fn a_call_dropped_with_its_runtime_does_not_block_its_key() {
     let answer = runtime().block_on(async { tokio::time::timeout(secs(2), get(&guard, 1)).await });
     assert_eq!(answer.unwrap().unwrap(), "v2");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_shed_request_gets_a_typed_error() {
+    let budget = tower_stampede::OriginBudget::builder()
+        .max_concurrent(1)
+        .max_queue(0)
+        .count_bypassed()
+        .build();
+    let guard = builder().budget(budget).build().layer(Origin::versions(ms(10)).service);
+    let results =
+        futures_util::future::join_all([1, 2, 0].map(|key| guard.clone().oneshot(key))).await;
+    for result in &results[1..] {
+        let shed = result.as_ref().unwrap_err().downcast_ref::<tower_stampede::Shed>().unwrap();
+        assert!(!shed.is_circuit_open() && shed.retry_after() > secs(2));
+    }
+}

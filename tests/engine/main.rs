@@ -3,11 +3,16 @@
 #[path = "../support/rig.rs"]
 mod rig;
 
+mod breaker;
+mod budget;
 mod collapsing;
 mod failure;
 mod invalidation;
 mod keyed;
 mod options;
+mod scenarios;
+mod schedules;
 mod staleness;
 mod statistics;
 mod threads;
+mod warming;

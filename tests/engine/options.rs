@@ -1,6 +1,6 @@
 //! A bad option is named.
 
-use tower_stampede::StampedeGuardLayer;
+use tower_stampede::{CircuitBreaker, OriginBudget, StampedeGuardLayer};
 
 use crate::rig::secs;
 
@@ -18,6 +18,12 @@ fn each_bad_option_is_named() {
         (http().fill_timeout(secs(0)), "fill_timeout", "above zero"),
         (http().backoff(secs(2), secs(1)), "backoff", "2s"),
         (http().capacity(1000).max_body(251), "max_body", "capacity"),
+        (
+            http().circuit_breaker(CircuitBreaker::default().failure_ratio(f64::NAN)),
+            "failure_ratio",
+            "NaN",
+        ),
+        (http().circuit_breaker(CircuitBreaker::default().min_keys(1)), "min_keys", "from 2"),
         (http().only_paths(["api"]), "only_paths", "\"api\""),
         (http().skip_paths(["/a", "/b?c"]), "skip_paths", "/b?c"),
         (http().skip_paths(["/admin*"]), "skip_paths", "whole segment"),
@@ -42,4 +48,16 @@ fn each_bad_option_is_named() {
 #[should_panic(expected = "invalid `jitter`")]
 fn build_panics_with_the_same_message() {
     StampedeGuardLayer::http().build().derive().jitter(-1.0).build();
+}
+
+#[test]
+fn a_budget_that_allows_nothing_or_limits_nothing_is_refused() {
+    let budget = OriginBudget::builder;
+    for (builder, option) in [
+        (budget().max_concurrent(0), "max_concurrent"),
+        (budget().per_second(0), "per_second"),
+        (budget(), "budget"),
+    ] {
+        assert_eq!(builder.try_build().unwrap_err().option(), option);
+    }
 }

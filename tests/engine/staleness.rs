@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout};
+use tower_stampede::{CircuitBreaker, OriginBudget};
 
 use crate::for_every_protocol;
 use crate::rig::*;
@@ -160,6 +161,8 @@ async fn forever_overflows_nothing(protocol: Protocol) {
         fill_timeout: Duration::MAX,
         max_background: usize::MAX,
         bytes: usize::MAX,
+        budget: Some(OriginBudget::builder().per_second(u32::MAX).max_wait(Duration::MAX).build()),
+        breaker: Some(CircuitBreaker::default().open_for(Duration::MAX).ramp(Duration::MAX)),
     };
     let origin = Origin::versions(secs(100));
     let guard = protocol.guard(options, &origin);

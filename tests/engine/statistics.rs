@@ -1,25 +1,11 @@
 //! Jitter and early refresh do what their mathematics says. All seeded.
 
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
-
 use tokio::time::{Instant, sleep};
 
 use crate::for_every_protocol;
 use crate::rig::*;
 
 for_every_protocol!(a_hot_key_never_goes_stale, no_refresh_comes_in_the_first_half_of_a_lifetime);
-
-/// An origin that takes `delay`, and when each of its calls began.
-fn timed(delay: Duration) -> (Origin, Arc<Mutex<Vec<Instant>>>) {
-    let starts = Arc::new(Mutex::new(Vec::new()));
-    let log = starts.clone();
-    let origin = Origin::new(move |call, _| {
-        log.lock().unwrap().push(Instant::now());
-        after(delay, Ok(call.to_string()))
-    });
-    (origin, starts)
-}
 
 #[tokio::test(start_paused = true)]
 async fn entries_filled_together_expire_evenly_over_the_jitter_window() {
@@ -58,14 +44,15 @@ async fn the_mean_head_start_is_what_xfetch_predicts() {
     const LIFETIMES: usize = 150;
     let (delta, ttl) = (ms(100), secs(6));
     for (beta, n) in [(1.0, 10), (1.0, 50), (2.0, 20), (0.5, 50)] {
-        let (origin, starts) = timed(delta);
+        let log = Log::default();
+        let origin = log.numbers(delta);
         let guard =
             Protocol::Keyed.guard(Options { ttl: Some(ttl), beta, ..Options::default() }, &origin);
         while origin.calls() <= LIFETIMES {
             get(&guard, 1).await.unwrap();
             sleep(delta / n).await;
         }
-        let starts = starts.lock().unwrap();
+        let starts = log.times();
         let mean_cycle = (starts[LIFETIMES] - starts[0]).as_secs_f64() / LIFETIMES as f64;
         let head_start = (delta + ttl).as_secs_f64() - mean_cycle;
         let predicted = beta * delta.as_secs_f64() * ((f64::from(n) * beta).ln() + 0.577);
@@ -78,7 +65,8 @@ async fn the_mean_head_start_is_what_xfetch_predicts() {
 }
 
 async fn a_hot_key_never_goes_stale(protocol: Protocol) {
-    let (origin, starts) = timed(ms(100));
+    let log = Log::default();
+    let origin = log.numbers(ms(100));
     // With no stale window, an expired entry would make a request wait.
     let options = Options {
         ttl: Some(secs(3)),
@@ -92,20 +80,21 @@ async fn a_hot_key_never_goes_stale(protocol: Protocol) {
         let asked = Instant::now();
         let call: usize = get(&guard, 1).await.unwrap().parse().unwrap();
         assert_eq!(asked.elapsed(), ms(0));
-        assert!(starts.lock().unwrap()[call - 1].elapsed() < ms(3100));
+        assert!(log.times()[call - 1].elapsed() < ms(3100));
         sleep(ms(2)).await;
     }
 }
 
 async fn no_refresh_comes_in_the_first_half_of_a_lifetime(protocol: Protocol) {
-    let (origin, starts) = timed(secs(1));
+    let log = Log::default();
+    let origin = log.numbers(secs(1));
     let guard =
         protocol.guard(Options { ttl: Some(secs(2)), beta: 100.0, ..Options::default() }, &origin);
     while origin.calls() < 10 {
         get(&guard, 1).await.unwrap();
         sleep(ms(10)).await;
     }
-    for pair in starts.lock().unwrap().windows(2) {
+    for pair in log.times().windows(2) {
         assert!((secs(2)..ms(2100)).contains(&(pair[1] - pair[0])));
     }
 }

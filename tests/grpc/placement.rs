@@ -90,3 +90,32 @@ async fn around_channels_to_different_backends() {
         assert_eq!(outcome(elsewhere.get_product(ProductId { id: 1 }).await), name);
     }
 }
+
+#[tokio::test]
+async fn a_server_and_a_client_can_be_warmed() {
+    use prost::Message;
+    use tower_stampede::{Grpc, WarmOutcome};
+
+    let (shop, layer) = (Shop::versions(), guard().build());
+    let service = layer.layer(shop.service());
+    let incoming = tonic::transport::server::TcpIncoming::bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let url = format!("http://{}", incoming.local_addr().unwrap());
+    let requests = [&url, ""].map(|url| {
+        Grpc::request(format!("{url}{GET_PRODUCT}"), ProductId { id: 1 }.encode_to_vec()).unwrap()
+    });
+    assert_eq!(
+        layer.warm(service.clone(), requests).await.outcomes(),
+        [WarmOutcome::Stored, WarmOutcome::NoHost]
+    );
+    tokio::spawn(Server::builder().serve_with_incoming(service, incoming));
+    assert_guarded(CatalogClient::connect(url).await.unwrap(), &shop).await;
+
+    let shop = Shop::versions();
+    let client = CatalogClient::new(layer.layer(shop.serve(shop.service()).await));
+    let ask = tower::service_fn(move |id| {
+        let mut client = client.clone();
+        async move { client.get_product(ProductId { id }).await }
+    });
+    assert_eq!(layer.warm(ask.clone(), [1]).await.outcomes(), [WarmOutcome::Stored]);
+    assert_eq!((outcome(ask.oneshot(1).await).as_str(), shop.calls()), ("v1", 1));
+}

@@ -235,3 +235,33 @@ async fn what_is_not_a_well_formed_call_passes_through() {
         assert_eq!(calls.load(SeqCst), 2);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_shed_call_is_unavailable_with_a_pushback() {
+    let budget = tower_stampede::OriginBudget::builder().max_concurrent(1).max_queue(0).build();
+    let client = CatalogClient::new(
+        guard().budget(budget).build().layer(raw_server(|_| Ending::Trailers(Code::Ok)).0),
+    );
+    let ask = async |id| client.clone().get_product(ProductId { id }).await;
+    let status = join_all((1..=2).map(ask)).await.pop().unwrap().unwrap_err();
+    assert_eq!(
+        (status.code(), status.message()),
+        (Code::Unavailable, "the origin budget is spent")
+    );
+    let pushback: u64 =
+        status.metadata().get("grpc-retry-pushback-ms").unwrap().to_str().unwrap().parse().unwrap();
+    assert!((2500..7500).contains(&pushback));
+}
+
+#[tokio::test(start_paused = true)]
+async fn resource_exhausted_does_not_open_the_breaker() {
+    for (code, expected_calls) in [(Code::ResourceExhausted, 40), (Code::Internal, 25)] {
+        let (server, calls) = raw_server(move |_| Ending::TrailersOnly(code));
+        let mut client =
+            CatalogClient::new(guard().circuit_breaker(Default::default()).build().layer(server));
+        for id in 0..40 {
+            client.get_product(ProductId { id }).await.unwrap_err();
+        }
+        assert_eq!(calls.load(SeqCst), expected_calls);
+    }
+}

@@ -18,20 +18,28 @@ impl Write for Log {
     }
 }
 
-/// What is logged over 300 requests with header `name`, and the guard's `Debug` after them.
-async fn logged(name: &str, value: impl Fn(usize) -> String) -> Vec<String> {
+/// The lines that are logged while `act` runs. Neither they nor `Debug` may hold a secret.
+async fn logged_by(act: impl AsyncFnOnce(&Site)) -> Vec<String> {
     let log = Log::default();
     let writer = log.clone();
     let _subscriber = tracing::subscriber::set_default(
         tracing_subscriber::fmt().with_writer(move || writer.clone()).finish(),
     );
     let site = Site::versions(usual(), 200, &[]);
-    for number in 0..300 {
-        site.send(&format!("/{number}"), &[(name, &value(number)), ("accept", "*/*")]).await;
-    }
+    act(&site).await;
     let text = String::from_utf8(log.0.lock().unwrap().clone()).unwrap();
     assert!(!format!("{text} {:?}", site.guard).contains("secret"), "{text}");
     text.lines().map(str::to_owned).collect()
+}
+
+/// What is logged over 300 requests with header `name`.
+async fn logged(name: &str, value: impl Fn(usize) -> String) -> Vec<String> {
+    logged_by(async |site| {
+        for number in 0..300 {
+            site.send(&format!("/{number}"), &[(name, &value(number)), ("accept", "*/*")]).await;
+        }
+    })
+    .await
 }
 
 #[tokio::test(start_paused = true)]
@@ -46,4 +54,21 @@ async fn the_culprit_is_named_once_with_its_cure() {
         assert!(matches!(&lines[..], [line] if line.contains(cure)), "{lines:?}");
     }
     assert_eq!(logged("x-tenant", |number| format!("secret{}", number % 30)).await, [""; 0]);
+
+    // Part of the same test, since `tracing` shares its record of interested subscribers.
+    let lines = logged_by(async |site| {
+        assert!(
+            site.guard.insert(request("http://shop/", &[]), response(200, &[], ())).await.is_warm()
+        );
+        site.send("http://shop/", &[]).await;
+        site.send("http://other/unwarmed", &[]).await;
+        for accept in ["secret1", "secret2"] {
+            site.send("http://www.shop/", &[("accept", accept)]).await;
+        }
+    });
+    let lines = lines.await;
+    assert!(
+        matches!(&lines[..], [line] if line.contains(r#"differs in ["accept", "host"]"#)),
+        "{lines:?}"
+    );
 }

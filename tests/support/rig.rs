@@ -1,23 +1,26 @@
 //! One scripted origin behind any protocol, so that each promise is tested once for all of them.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use axum::body::Body;
 use catalog::catalog_server::{Catalog, CatalogServer};
 use catalog::{Product, ProductId};
-use futures_util::future::BoxFuture;
+use futures_util::FutureExt;
 use http::{Request, Response, StatusCode};
 use http_body_util::BodyExt;
 use prost::Message;
 use tokio::task::JoinHandle;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 use tonic::Status;
 use tower::util::BoxCloneSyncService;
 use tower::{BoxError, Layer, ServiceExt, service_fn};
-use tower_stampede::{Grpc, GuardBody, Share, StampedeGuardLayer, Tags};
+use tower_stampede::{
+    CircuitBreaker, Grpc, GuardBody, KeepWarm, Keyed, OriginBudget, Share, StampedeGuardLayer,
+    Tags, WarmOutcome, Warming,
+};
 
 /// Answers that start with this are not for sharing.
 pub const PRIVATE: &str = "private";
@@ -34,10 +37,10 @@ pub const fn secs(seconds: u64) -> Duration {
     Duration::from_secs(seconds)
 }
 
-#[derive(Clone)]
 pub struct Origin {
     pub service: Svc,
     calls: Arc<AtomicUsize>,
+    running: Arc<()>,
 }
 
 impl Origin {
@@ -48,9 +51,13 @@ impl Origin {
     {
         let calls = Arc::new(AtomicUsize::new(0));
         let counter = calls.clone();
-        let service =
-            Svc::new(service_fn(move |key| script(counter.fetch_add(1, SeqCst) + 1, key)));
-        Self { service, calls }
+        let running = Arc::new(());
+        let weak = Arc::downgrade(&running);
+        let service = Svc::new(service_fn(move |key| {
+            let token = weak.upgrade();
+            script(counter.fetch_add(1, SeqCst) + 1, key).inspect(|_| drop(token))
+        }));
+        Self { service, calls, running }
     }
 
     /// Answers `v1`, `v2` and so on, each after `delay`.
@@ -60,6 +67,54 @@ impl Origin {
 
     pub fn calls(&self) -> usize {
         self.calls.load(SeqCst)
+    }
+
+    /// The calls that have neither ended nor been dropped.
+    pub fn running(&self) -> usize {
+        Arc::strong_count(&self.running) - 1
+    }
+}
+
+/// When each call began, and for which key.
+#[derive(Clone, Default)]
+pub struct Log(Arc<Mutex<Vec<(Instant, u32)>>>);
+
+impl Log {
+    /// As [`Origin::new`], with its calls logged here.
+    pub fn origin<F>(
+        &self,
+        script: impl Fn(usize, u32) -> F + Clone + Send + Sync + 'static,
+    ) -> Origin
+    where
+        F: Future<Output = Answer> + Send + 'static,
+    {
+        let log = self.clone();
+        Origin::new(move |call, key| {
+            log.0.lock().unwrap().push((Instant::now(), key));
+            script(call, key)
+        })
+    }
+
+    /// An origin that answers with the number of the call, after `delay`.
+    pub fn numbers(&self, delay: Duration) -> Origin {
+        self.origin(move |call, _| after(delay, Ok(call.to_string())))
+    }
+
+    pub fn times(&self) -> Vec<Instant> {
+        self.0.lock().unwrap().iter().map(|(time, _)| *time).collect()
+    }
+
+    pub fn keys(&self) -> Vec<u32> {
+        self.0.lock().unwrap().iter().map(|(_, key)| *key).collect()
+    }
+
+    /// The most calls that began within any `window`.
+    pub fn peak(&self, window: Duration) -> usize {
+        let times = self.times();
+        let within = |(first, start): (usize, &Instant)| {
+            times[first..].partition_point(|time| *time < *start + window)
+        };
+        times.iter().enumerate().map(within).max().unwrap_or(0)
     }
 }
 
@@ -93,7 +148,7 @@ pub async fn outcomes(requests: Vec<JoinHandle<Answer>>) -> Vec<String> {
 }
 
 /// A one-minute lifetime with no chance in it.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Options {
     pub ttl: Option<Duration>,
     pub jitter: f64,
@@ -103,6 +158,8 @@ pub struct Options {
     pub fill_timeout: Duration,
     pub max_background: usize,
     pub bytes: usize,
+    pub budget: Option<OriginBudget>,
+    pub breaker: Option<CircuitBreaker>,
 }
 
 impl Default for Options {
@@ -116,6 +173,8 @@ impl Default for Options {
             fill_timeout: secs(30),
             max_background: 64,
             bytes: 256 << 20,
+            budget: None,
+            breaker: None,
         }
     }
 }
@@ -136,28 +195,94 @@ pub enum Purge {
     All,
 }
 
-pub struct Rig {
-    wrap: Box<dyn Fn(Svc) -> Svc>,
-    purge: Box<dyn Fn(Purge, bool) -> BoxFuture<'static, ()>>,
+/// A guard of any protocol.
+pub enum Rig {
+    Keyed(StampedeGuardLayer<Keyed<u32, u32, String>>),
+    Http(StampedeGuardLayer),
+    Grpc(StampedeGuardLayer<Grpc>),
+}
+
+macro_rules! with_guard {
+    ($rig:expr, $guard:ident => $action:expr) => {
+        match $rig {
+            Rig::Keyed($guard) => $action,
+            Rig::Http($guard) => $action,
+            Rig::Grpc($guard) => $action,
+        }
+    };
 }
 
 impl Rig {
     pub fn wrap(&self, inner: Svc) -> Svc {
-        (self.wrap)(inner)
+        match self {
+            Self::Keyed(guard) => Svc::new(guard.layer(inner).map_err(BoxError::from)),
+            Self::Http(guard) => over_http(guard, inner),
+            Self::Grpc(guard) => over_grpc(guard, inner),
+        }
     }
 
     pub async fn purge(&self, purge: Purge) {
-        (self.purge)(purge, false).await;
+        self.invalidate(purge, false).await;
     }
 
     pub async fn purge_softly(&self, purge: Purge) {
-        (self.purge)(purge, true).await;
+        self.invalidate(purge, true).await;
+    }
+
+    async fn invalidate(&self, purge: Purge, soft: bool) {
+        macro_rules! run {
+            ($invalidation:expr) => {
+                if soft { $invalidation.soft() } else { $invalidation }.await.unwrap()
+            };
+        }
+        match (purge, self) {
+            (Purge::Key(key), Self::Keyed(guard)) => run!(guard.invalidate(&key)),
+            (Purge::Key(key), Self::Http(guard)) => run!(guard.invalidate_path(format!("/{key}"))),
+            (Purge::Key(id), Self::Grpc(guard)) => {
+                run!(guard.invalidate_message(METHOD, ProductId { id }.encode_to_vec()))
+            }
+            (Purge::Tag(key), _) => {
+                with_guard!(self, guard => run!(guard.invalidate_tag(format!("key:{key}"))))
+            }
+            (Purge::All, _) => with_guard!(self, guard => run!(guard.clear())),
+        }
+    }
+
+    pub fn warm(&self, service: &Svc, keys: impl IntoIterator<Item = u32>) -> Warming {
+        with_guard!(self, guard => guard.warm(service.clone(), keys))
+    }
+
+    pub fn keep_warm(&self, service: &Svc, key: u32) -> KeepWarm {
+        with_guard!(self, guard => guard.keep_warm(service.clone(), move || key))
+    }
+
+    pub async fn insert(&self, id: u32, text: &str) -> WarmOutcome {
+        match self {
+            Self::Keyed(guard) => guard.insert(id, text.to_owned()).await,
+            Self::Http(guard) => {
+                guard.insert(http_request(id), Response::new(text.to_owned())).await
+            }
+            Self::Grpc(guard) => {
+                let request =
+                    Grpc::request(format!("http://shop{METHOD}"), ProductId { id }.encode_to_vec());
+                guard
+                    .insert(
+                        request.unwrap(),
+                        Grpc::response(Product { id, name: text.into() }.encode_to_vec()),
+                    )
+                    .await
+            }
+        }
+    }
+
+    pub async fn shutdown(&self, grace: Duration) {
+        with_guard!(self, guard => guard.shutdown(grace).await);
     }
 }
 
-/// Finishes a builder of any protocol into a [`Rig`].
-macro_rules! rig {
-    ($builder:expr, $options:ident, $wrap:expr, |$guard:ident, $key:ident| $invalidate:expr) => {{
+/// Finishes a builder of any protocol.
+macro_rules! build {
+    ($builder:expr, $options:ident) => {{
         let mut builder = $builder
             .jitter($options.jitter)
             .early_refresh($options.beta)
@@ -174,44 +299,40 @@ macro_rules! rig {
         if let Some(window) = $options.stale_if_error {
             builder = builder.stale_if_error(window);
         }
-        let $guard = builder.build();
-        let layer = $guard.clone();
-        let purge = move |purge, soft| -> BoxFuture<'static, ()> {
-            let invalidation = match purge {
-                Purge::Key($key) => $invalidate,
-                Purge::Tag(key) => $guard.invalidate_tag(format!("key:{key}")),
-                Purge::All => $guard.clear(),
-            };
-            let invalidation = if soft { invalidation.soft() } else { invalidation };
-            Box::pin(async { invalidation.await.unwrap() })
-        };
-        Rig { wrap: Box::new(move |inner| $wrap(&layer, inner)), purge: Box::new(purge) }
+        if let Some(budget) = $options.budget {
+            builder = builder.budget(budget);
+        }
+        if let Some(breaker) = $options.breaker {
+            builder = builder.circuit_breaker(breaker);
+        }
+        builder.build()
     }};
 }
 
 impl Protocol {
     pub fn rig(self, options: Options) -> Rig {
         match self {
-            Self::Keyed => rig!(
-                StampedeGuardLayer::keyed(|key: &u32| Some(*key))
+            Self::Keyed => {
+                let builder = StampedeGuardLayer::keyed(|key: &u32| Some(*key))
                     .share_if(|text: &String| !text.starts_with(PRIVATE))
                     .weigher(String::capacity)
-                    .tags(|key, _| tags(*key)),
-                options,
-                over_keyed,
-                |guard, key| guard.invalidate(&key)
-            ),
-            Self::Http => rig!(StampedeGuardLayer::http(), options, over_http, |guard, key| guard
-                .invalidate_path(format!("/{key}"))),
-            Self::Grpc => {
-                rig!(StampedeGuardLayer::grpc([METHOD]), options, over_grpc, |guard, id| guard
-                    .invalidate_message(METHOD, ProductId { id }.encode_to_vec()))
+                    .tags(|key, _| tags(*key));
+                Rig::Keyed(build!(builder, options))
             }
+            Self::Http => Rig::Http(build!(StampedeGuardLayer::http(), options)),
+            Self::Grpc => Rig::Grpc(build!(StampedeGuardLayer::grpc([METHOD]), options)),
         }
     }
 
+    /// A guard, and `origin` behind it.
+    pub fn set_up(self, options: Options, origin: &Origin) -> (Rig, Svc) {
+        let rig = self.rig(options);
+        let service = rig.wrap(origin.service.clone());
+        (rig, service)
+    }
+
     pub fn guard(self, options: Options, origin: &Origin) -> Svc {
-        self.rig(options).wrap(origin.service.clone())
+        self.set_up(options, origin).1
     }
 }
 
@@ -219,11 +340,8 @@ fn tags(key: u32) -> [String; 2] {
     ["all".into(), format!("key:{key}")]
 }
 
-fn over_keyed(
-    layer: &StampedeGuardLayer<tower_stampede::Keyed<u32, u32, String>>,
-    inner: Svc,
-) -> Svc {
-    Svc::new(layer.layer(inner).map_err(BoxError::from))
+fn http_request(key: u32) -> Request<Body> {
+    Request::get(format!("http://shop/{key}")).body(Body::empty()).unwrap()
 }
 
 fn over_http(layer: &StampedeGuardLayer, inner: Svc) -> Svc {
@@ -239,9 +357,7 @@ fn over_http(layer: &StampedeGuardLayer, inner: Svc) -> Svc {
             Ok::<_, BoxError>(response.body(Body::from(text))?)
         }
     });
-    let client = layer
-        .layer(server)
-        .map_request(|key: u32| Request::get(format!("/{key}")).body(Body::empty()).unwrap());
+    let client = layer.layer(server).map_request(http_request);
     Svc::new(client.and_then(|response: Response<GuardBody<Body>>| async move {
         if response.status() != StatusCode::OK {
             return Err(response.status().to_string().into());

@@ -49,7 +49,7 @@ impl<B> GuardBody<B> {
     }
 
     #[inline]
-    pub(super) fn whole(data: Bytes, trailers: Option<Box<HeaderMap>>) -> Self {
+    pub(crate) fn whole(data: Bytes, trailers: Option<Box<HeaderMap>>) -> Self {
         Self { kind: Kind::Whole { data, trailers } }
     }
 

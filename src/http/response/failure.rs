@@ -11,7 +11,7 @@ use crate::http::status::Status;
 
 pub struct Failure {
     /// What any waiter may see.
-    summary: Response<()>,
+    pub(crate) summary: Response<()>,
     /// The response itself, if it is for sharing.
     whole: Option<Stored>,
     variant: Option<(Vary, Arc<[u8]>)>,

@@ -1,5 +1,7 @@
 //! Says, once, when a header or a cookie is what ruins the hit rate. It logs names, never values.
 
+mod warmed;
+
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Mutex;
 use std::sync::atomic::AtomicUsize;
@@ -22,6 +24,7 @@ pub(super) struct Advice {
     credential_bypasses: AtomicUsize,
     suspects: Mutex<Vec<Suspect>>,
     hasher: RandomState,
+    pub warmed: warmed::Warmed,
 }
 
 struct Suspect {

@@ -1,0 +1,85 @@
+//! Says, once, when real traffic misses a URL that was warmed under another key.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use http::request::Parts;
+
+use crate::http::request::{HeaderRules, Role, Target};
+use crate::sync::lock;
+
+const MOST_URLS: usize = 1024;
+const MOST_KEYS_EACH: usize = 16;
+
+/// The name and a hash of each part of a key but its path, query and body.
+type KeyParts = Vec<(String, u64)>;
+
+#[derive(Default)]
+pub(crate) struct Warmed {
+    is_watching: AtomicBool,
+    has_spoken: AtomicBool,
+    urls: Mutex<HashMap<u64, Vec<KeyParts>>>,
+    hasher: RandomState,
+}
+
+impl Warmed {
+    pub fn note_errand(&self, request: &Parts, content: &[u8], rules: &HeaderRules) {
+        let mut urls = lock(&self.urls);
+        let url = self.url(request, content);
+        if !self.has_spoken.load(Relaxed) && (urls.len() < MOST_URLS || urls.contains_key(&url)) {
+            let (keys, key) = (urls.entry(url).or_default(), self.key_parts(request, rules));
+            if keys.len() < MOST_KEYS_EACH && !keys.contains(&key) {
+                keys.push(key);
+            }
+            self.is_watching.store(true, Relaxed);
+        }
+    }
+
+    pub fn note_call(&self, request: &Parts, content: &[u8], rules: &HeaderRules) {
+        // Advice is not worth a wait.
+        let Some(Ok(mut urls)) = self.is_watching.load(Relaxed).then(|| self.urls.try_lock())
+        else {
+            return;
+        };
+        let keys = urls.get(&self.url(request, content)).filter(|keys| keys.len() < MOST_KEYS_EACH);
+        let Some(keys) = keys else { return };
+        let real = self.key_parts(request, rules);
+        let names = keys.iter().map(|warmed| differences(warmed, &real)).min_by_key(Vec::len);
+        if let Some(names) = names.filter(|names| !names.is_empty()) {
+            tracing::warn!(
+                "a request missed a URL that had been warmed under another key, which differs in {names:?}. Warm \
+                 with the values that clients send, or `ignore_header` those that responses do not depend on"
+            );
+            self.has_spoken.store(true, Relaxed);
+            self.is_watching.store(false, Relaxed);
+            *urls = HashMap::new();
+        }
+    }
+
+    fn url(&self, request: &Parts, content: &[u8]) -> u64 {
+        let uri = Target::of(request).uri;
+        self.hasher.hash_one((uri.path(), uri.query(), content))
+    }
+
+    fn key_parts(&self, request: &Parts, rules: &HeaderRules) -> KeyParts {
+        let host = Target::of(request).host.to_ascii_lowercase();
+        let scheme = request.uri.scheme_str().unwrap_or("http");
+        let keyed = request.headers.iter().filter(|(name, _)| rules.role(name) == Role::Keyed);
+        [("host", &host[..]), ("scheme", scheme.as_bytes())]
+            .into_iter()
+            .chain(keyed.map(|(name, value)| (name.as_str(), value.as_bytes())))
+            .map(|(name, value)| (name.to_owned(), self.hasher.hash_one(value)))
+            .collect()
+    }
+}
+
+fn differences(a: &KeyParts, b: &KeyParts) -> Vec<String> {
+    let unmatched = a.iter().chain(b).filter(|part| !(a.contains(part) && b.contains(part)));
+    let mut names: Vec<_> = unmatched.map(|(name, _)| name.clone()).collect();
+    names.sort();
+    names.dedup();
+    names
+}
