@@ -1,11 +1,12 @@
 //! The options that every protocol has.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 
+use crate::engine::fleet::Fleet;
 use crate::engine::{Capacity, Engine, Lifetimes, Protocol, Settings};
 use crate::error::or_panic;
 use crate::layer::Owner;
@@ -21,9 +22,17 @@ pub(crate) const DEFAULT_BYTES: usize = 256 << 20;
 pub struct Builder<T> {
     pub(crate) target: T,
     pub(crate) lifetimes: Lifetimes,
-    settings: Settings,
+    pub(crate) settings: Settings,
     capacity: Option<usize>,
+    pub(crate) join_fleet: Option<Box<dyn JoinFleet<T>>>,
     pub(crate) error: Option<ConfigError>,
+}
+
+/// A shared tier, until there is an engine to fit it to.
+pub(crate) trait JoinFleet<T>: Send + Sync {
+    fn join(self: Box<Self>, engine: Weak<Engine<T>>) -> Box<dyn Fleet<T>>
+    where
+        T: Protocol;
 }
 
 /// What [`StampedeGuardLayer::derive`] builds: a layer over an existing store.
@@ -43,7 +52,7 @@ pub trait Configure: Protocol {
 impl<T> Builder<T> {
     pub(crate) fn new(target: T) -> Self {
         let (lifetimes, settings) = Default::default();
-        Self { target, lifetimes, settings, capacity: None, error: None }
+        Self { target, lifetimes, settings, capacity: None, join_fleet: None, error: None }
     }
 
     /// Keeps the first problem for `build` to report.
@@ -51,10 +60,18 @@ impl<T> Builder<T> {
         self.error.get_or_insert_with(|| ConfigError::new(option, problem));
     }
 
+    /// For a change of protocol, which must come before the shared tier is chosen.
     #[cfg(feature = "http")]
-    pub(crate) fn map<U>(self, change: impl FnOnce(T) -> U) -> Builder<U> {
-        let Self { target, lifetimes, settings, capacity, error } = self;
-        Builder { target: change(target), lifetimes, settings, capacity, error }
+    pub(crate) fn map<U>(
+        mut self,
+        option: &'static str,
+        change: impl FnOnce(T) -> U,
+    ) -> Builder<U> {
+        if self.join_fleet.is_some() {
+            self.reject(option, "call it before `redis` or `shared_tier`");
+        }
+        let Self { target, lifetimes, settings, capacity, error, .. } = self;
+        Builder { target: change(target), lifetimes, settings, capacity, join_fleet: None, error }
     }
 
     /// Parses the values of `option`, or rejects it.
@@ -229,8 +246,12 @@ impl<P: Configure> Builder<P> {
     pub fn try_build(mut self) -> Result<StampedeGuardLayer<P>, ConfigError> {
         self.error.map_or(Ok(()), Err)?;
         let capacity = self.target.complete(self.capacity, &self.lifetimes)?;
-        let engine = Engine::new(self.target, capacity, self.settings);
-        Ok(StampedeGuardLayer::new(Arc::new(Owner(Arc::new(engine))), self.lifetimes))
+        let engine = Arc::new_cyclic(|engine| {
+            let fleet = self.join_fleet.map(|tier| tier.join(engine.clone()));
+            Engine::new(self.target, capacity, self.settings, fleet)
+        });
+        engine.start_publishing();
+        Ok(StampedeGuardLayer::new(Arc::new(Owner(engine)), self.lifetimes))
     }
 }
 

@@ -103,13 +103,39 @@ pub(crate) fn or_panic<T>(built: Result<T, ConfigError>) -> T {
     }
 }
 
-/// An invalidation that did not take effect, such as one of a malformed URL.
+/// An invalidation that did not take effect, or not everywhere.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct InvalidateError(pub(crate) String);
+pub struct InvalidateError {
+    problem: String,
+    is_local_only: bool,
+}
+
+impl InvalidateError {
+    #[cfg(feature = "http")]
+    pub(crate) fn invalid(problem: String) -> Self {
+        Self { problem, is_local_only: false }
+    }
+
+    #[cfg(feature = "redis")]
+    pub(crate) fn local_only(cause: impl fmt::Display) -> Self {
+        Self { problem: cause.to_string(), is_local_only: true }
+    }
+
+    /// Whether it took effect in this process, and will reach the fleet when the shared tier is
+    /// back. If not, its target was malformed, and nothing was invalidated.
+    pub fn is_local_only(&self) -> bool {
+        self.is_local_only
+    }
+}
 
 impl fmt::Display for InvalidateError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "cannot invalidate: {}", self.0)
+        let what = if self.is_local_only {
+            "invalidated in this process only, so far"
+        } else {
+            "cannot invalidate"
+        };
+        write!(f, "{what}: {}", self.problem)
     }
 }
 

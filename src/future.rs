@@ -5,13 +5,16 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 
-use futures_util::future::BoxFuture;
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, OptionFuture};
 use pin_project_lite::pin_project;
 use tower::ServiceExt;
 use tower_service::Service;
 
+use crate::Reason;
 use crate::Shed;
 use crate::engine::{Engine, Fate, Protocol};
+use crate::observe::Count;
 
 /// Turns the inner service's result into the guard's, for a request that bypasses it.
 pub trait Finish<Inner> {
@@ -24,14 +27,26 @@ pub trait Finish<Inner> {
     #[doc(hidden)]
     fn shed(&mut self, shed: Shed) -> Self::Output;
 
-    /// Why the request bypasses. `None` if it is none of the guard's business.
     #[doc(hidden)]
-    fn reason(&self) -> Option<&'static str>;
+    fn may_purge(&self) -> bool {
+        false
+    }
+
+    /// What `finish` began in the fleet, which must end before its result is returned.
+    #[doc(hidden)]
+    fn aftermath(&mut self) -> Option<BoxFuture<'static, ()>> {
+        None
+    }
+
+    /// Why the request bypasses. `None` if it has been through the guard already.
+    #[doc(hidden)]
+    fn reason(&self) -> Option<Reason>;
 }
 
 /// Makes a call that serves one request, inline and within the budget.
 pub(crate) async fn call_alone<S: Service<R>, R, M>(
     engine: &Engine<impl Protocol>,
+    count: Option<Count>,
     inner: S,
     request: R,
     mut finish: M,
@@ -39,10 +54,16 @@ pub(crate) async fn call_alone<S: Service<R>, R, M>(
 where
     M: Finish<Result<S::Response, S::Error>>,
 {
-    match engine.call_alone(|| inner.oneshot(request)).await {
-        Ok(result) => finish.finish(result),
-        Err(shed) => finish.shed(shed),
-    }
+    let concluded = match engine.call_alone(count, || inner.oneshot(request)).await {
+        Ok(result) => conclude(finish, result),
+        Err(shed) => return finish.shed(shed),
+    };
+    concluded.await
+}
+
+fn conclude<T, M: Finish<T>>(mut finish: M, result: T) -> impl Future<Output = M::Output> {
+    let (output, aftermath) = (finish.finish(result), finish.aftermath());
+    OptionFuture::from(aftermath).map(|_| output)
 }
 
 pin_project! {
@@ -71,39 +92,46 @@ impl<F: Future, M: Finish<F::Output>> ResponseFuture<F, M> {
     pub(crate) fn boxed(future: impl Future<Output = M::Output> + Send + 'static) -> Self {
         Self { state: State::Boxed { future: Box::pin(future) } }
     }
+}
 
-    /// Calls `inner` inline, with no clone if it is ready.
-    #[inline]
-    pub(crate) fn bypass<S, R>(
-        engine: &Arc<Engine<impl Protocol>>,
-        inner: &mut S,
-        request: R,
-        mut finish: M,
-    ) -> Self
-    where
-        S: Service<R, Future = F> + Clone + Send + 'static,
-        F: Future<Output = Result<S::Response, S::Error>> + Send,
-        R: Send + 'static,
-        M: Send + 'static,
-    {
-        if let Some(errand) = engine.errand() {
-            errand.end(Fate::Bypassed(finish.reason().unwrap_or("method")));
-        }
-        if engine.counts_bypassed() && finish.reason().is_some() {
+/// Calls `inner` inline, with no clone if it is ready.
+#[inline]
+pub(crate) fn bypass<S, R, M>(
+    engine: &Arc<Engine<impl Protocol>>,
+    inner: &mut S,
+    request: R,
+    mut finish: M,
+) -> ResponseFuture<S::Future, M>
+where
+    S: Service<R, Future: Send> + Clone + Send + 'static,
+    R: Send + 'static,
+    M: Finish<Result<S::Response, S::Error>, Output: Send> + Send + 'static,
+{
+    if let Some(reason) = finish.reason() {
+        let errand = engine.errand().inspect(|errand| errand.end(Fate::Bypassed(reason)));
+        let count = errand.is_none().then_some(Count::Bypass(reason));
+        if engine.counts_bypassed() {
             let (engine, inner) = (engine.clone(), inner.clone());
-            return Self::boxed(async move { call_alone(&engine, inner, request, finish).await });
+            return ResponseFuture::boxed(async move {
+                call_alone(&engine, count, inner, request, finish).await
+            });
         }
-        let readiness = inner.poll_ready(&mut Context::from_waker(Waker::noop()));
-        if let Poll::Ready(Ok(())) = readiness {
-            return Self { state: State::Bypass { call: inner.call(request), finish } };
-        }
-        // The polled service may hold a place in a queue, so it is the one that goes on waiting.
-        let unpolled = inner.clone();
-        let polled = std::mem::replace(inner, unpolled);
-        match readiness {
-            Poll::Ready(Err(error)) => Self::ready(finish.finish(Err(error))),
-            _ => Self::boxed(async move { finish.finish(polled.oneshot(request).await) }),
-        }
+        count.inspect(|count| engine.observer().count(*count));
+    }
+    if finish.may_purge() && engine.has_fleet() {
+        let call = inner.clone().oneshot(request);
+        return ResponseFuture::boxed(call.then(|result| conclude(finish, result)));
+    }
+    let readiness = inner.poll_ready(&mut Context::from_waker(Waker::noop()));
+    if let Poll::Ready(Ok(())) = readiness {
+        return ResponseFuture { state: State::Bypass { call: inner.call(request), finish } };
+    }
+    // The polled service may hold a place in a queue, so it is the one that goes on waiting.
+    let unpolled = inner.clone();
+    let polled = std::mem::replace(inner, unpolled);
+    match readiness {
+        Poll::Ready(Err(error)) => ResponseFuture::ready(finish.finish(Err(error))),
+        _ => ResponseFuture::boxed(async move { finish.finish(polled.oneshot(request).await) }),
     }
 }
 

@@ -11,7 +11,8 @@ use crate::{InvalidateError, StampedeGuardLayer};
 /// An invalidation, which takes effect when it is awaited.
 ///
 /// Once it has returned, no later request sees the values that it covers, and those still in
-/// flight are never stored.
+/// flight are never stored. With a shared tier it has then taken effect there too, and other nodes
+/// follow as they are notified.
 #[must_use = "an invalidation does nothing until it is awaited"]
 pub struct Invalidation<P: Protocol> {
     engine: Arc<Engine<P>>,
@@ -49,8 +50,10 @@ impl<P: Protocol> IntoFuture for Invalidation<P> {
 
     fn into_future(self) -> Self::IntoFuture {
         Box::pin(async move {
-            self.purges?.iter().for_each(|purge| self.engine.purge(purge, self.severity));
-            Ok(())
+            match self.engine.purge_everywhere(&self.purges?, self.severity) {
+                Some(in_fleet) => in_fleet.await,
+                None => Ok(()),
+            }
         })
     }
 }

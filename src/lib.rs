@@ -21,6 +21,8 @@
 //! - `axum` (default): keys requests inside `Router::nest` by their whole path. Keep it on
 //!   wherever the guard is used with axum.
 //! - `grpc`: `StampedeGuardLayer::grpc`, for tonic servers and clients.
+//! - `redis`: `Builder::redis`, for one call and one cache across a fleet.
+//! - `metrics`: guards with a [name](Builder::name) export their [`Stats`] through the `metrics` crate.
 
 mod builder;
 mod engine;
@@ -33,9 +35,15 @@ mod http;
 mod invalidation;
 mod keyed;
 mod layer;
+mod monitoring;
+mod observe;
 mod origin;
+#[cfg(feature = "redis")]
+mod redis;
 mod service;
 mod sync;
+#[cfg(feature = "redis")]
+pub mod tier;
 mod warm;
 
 pub use self::builder::{Builder, Derived};
@@ -44,19 +52,24 @@ pub use self::future::ResponseFuture;
 #[cfg(feature = "grpc")]
 pub use self::grpc::{Grpc, GrpcMethod};
 #[cfg(feature = "http")]
-pub use self::http::{BodyKeyed, GuardBody, Http, Share, Tags};
+pub use self::http::{BodyKeyed, CacheStatus, GuardBody, Http, Share, Tags};
 pub use self::invalidation::Invalidation;
 pub use self::keyed::Keyed;
 pub use self::layer::StampedeGuardLayer;
-pub use self::origin::{CircuitBreaker, OriginBudget, OriginBudgetBuilder, Shed};
+pub use self::observe::{Reason, Refreshes, Stats};
+pub use self::origin::{CircuitBreaker, CircuitState, OriginBudget, OriginBudgetBuilder, Shed};
+#[cfg(feature = "redis")]
+pub use self::redis::RedisTier;
 pub use self::service::StampedeGuard;
 pub use self::warm::{KeepWarm, WarmOutcome, WarmProgress, WarmReport, Warming};
 
 /// Compiles and runs the manual's code.
-#[cfg(all(doctest, feature = "axum", feature = "grpc"))]
+#[cfg(all(doctest, feature = "axum", feature = "grpc", feature = "metrics", feature = "redis"))]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/behaviour.md")]
 #[doc = include_str!("../docs/cold-start.md")]
+#[doc = include_str!("../docs/fleet.md")]
 #[doc = include_str!("../docs/grpc.md")]
+#[doc = include_str!("../docs/monitoring.md")]
 #[doc = include_str!("../docs/http.md")]
 struct Manual;

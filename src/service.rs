@@ -2,8 +2,6 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 
 use crate::StampedeGuardLayer;
 use crate::engine::Protocol;
@@ -16,14 +14,13 @@ use crate::layer::{DefaultProtocol, Guard};
 pub struct StampedeGuard<S, P: Protocol = DefaultProtocol> {
     pub(crate) inner: S,
     pub(crate) guard: Arc<Guard<P>>,
-    /// Shared by the clones of this service alone, and never zero.
+    /// Shared by the clones of this service alone, in any process, and never zero.
     pub(crate) id: u64,
 }
 
 impl<S, P: Protocol> StampedeGuard<S, P> {
     pub(crate) fn new(inner: S, layer: &StampedeGuardLayer<P>) -> Self {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
-        Self { inner, guard: layer.0.clone(), id: NEXT_ID.fetch_add(1, Relaxed) }
+        Self { inner, guard: layer.0.clone(), id: rand::random::<u64>().max(1) }
     }
 
     /// The inner service.

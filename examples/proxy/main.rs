@@ -40,6 +40,12 @@ struct Options {
     /// The most calls to the upstream at a time, besides those that bypass the cache
     #[arg(long, value_name = "N")]
     max_fills: Option<NonZeroUsize>,
+    /// Share the cache with other proxies through Redis. Needs `--features redis`
+    #[arg(long, value_name = "URL")]
+    redis: Option<String>,
+    /// Serve /metrics on this address. Needs `--features metrics`
+    #[arg(long, value_name = "ADDRESS")]
+    metrics: Option<SocketAddr>,
     /// Follow plain RFC 9111: only Vary separates callers
     #[arg(long)]
     trust_vary: bool,
@@ -67,18 +73,30 @@ async fn main() {
 }
 
 async fn serve(options: Options) -> Result<(), BoxError> {
-    let mut guard = StampedeGuardLayer::http();
+    let mut guard = StampedeGuardLayer::http().name("proxy");
     if let Some(ttl) = options.ttl {
         guard = guard.ttl(ttl);
     }
     if let Some(calls) = options.max_fills {
         guard = guard.budget(OriginBudget::builder().max_concurrent(calls.get()).build());
     }
+    #[cfg(feature = "redis")]
+    if let Some(url) = &options.redis {
+        guard = guard.redis(url, "proxy");
+    }
+    if options.redis.is_some() && cfg!(not(feature = "redis")) {
+        return Err("--redis needs a build with `--features redis`".into());
+    }
     if options.trust_vary {
         guard = guard.trust_vary();
     }
     for name in &options.targeted_field {
         guard = guard.targeted_field(name);
+    }
+
+    let guard = guard.try_build()?;
+    if let Some(address) = options.metrics {
+        serve_metrics(address, guard.clone()).await?;
     }
 
     let mut connector = HttpConnector::new();
@@ -90,7 +108,7 @@ async fn serve(options: Options) -> Result<(), BoxError> {
             remove_hop_by_hop(request.headers_mut());
             request
         })
-        .layer(guard.try_build()?)
+        .layer(guard)
         .service_fn(move |request| forward(client.clone(), options.upstream.clone(), request));
 
     let socket = if options.listen.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
@@ -112,6 +130,39 @@ async fn serve(options: Options) -> Result<(), BoxError> {
                 .await
         });
     }
+}
+
+#[cfg(feature = "metrics")]
+async fn serve_metrics(address: SocketAddr, guard: StampedeGuardLayer) -> Result<(), BoxError> {
+    let buckets = [0.005, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 30.0];
+    let prometheus = metrics_exporter_prometheus::PrometheusBuilder::new()
+        .set_buckets(&buckets)?
+        .install_recorder()?;
+    let upkeep = prometheus.clone();
+    tokio::spawn(async move {
+        // Or samples would pile up while nobody scrapes.
+        loop {
+            tokio::time::sleep(Duration::from_secs(5)).await;
+            upkeep.run_upkeep();
+        }
+    });
+    let scrape = async move || {
+        guard.publish_metrics();
+        prometheus.render()
+    };
+    let listener = tokio::net::TcpListener::bind(address)
+        .await
+        .map_err(|error| format!("cannot listen on {address}: {error}"))?;
+    tokio::spawn(
+        axum::serve(listener, axum::Router::new().route("/metrics", axum::routing::get(scrape)))
+            .into_future(),
+    );
+    Ok(())
+}
+
+#[cfg(not(feature = "metrics"))]
+async fn serve_metrics(_: SocketAddr, _: StampedeGuardLayer) -> Result<(), BoxError> {
+    Err("--metrics needs a build with `--features metrics`".into())
 }
 
 async fn forward(

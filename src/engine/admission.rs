@@ -5,6 +5,7 @@ use std::pin::pin;
 use super::flight::Flight;
 use super::lineage::Lineage;
 use super::{Engine, Protocol};
+use crate::observe::Count;
 use crate::origin::{Entrance, Pass, Refusal, Shed};
 
 impl<P: Protocol> Engine<P> {
@@ -24,6 +25,9 @@ impl<P: Protocol> Engine<P> {
             Err(refusal) => return Some(Err(refusal)),
         };
         flight.attend(|state| state.place = Some(place));
+        // Those who may have a stale value need not wait for this.
+        flight.changes.notify_waiters();
+        let _queued = self.observer().queued.raise();
         let mut turn = pin!(turn.wait());
         loop {
             let changed = flight.changed();
@@ -45,21 +49,43 @@ impl<P: Protocol> Engine<P> {
         }
     }
 
-    /// Makes a call that serves one request, inline and within the budget.
-    pub async fn call_alone<F: Future>(&self, call: impl FnOnce() -> F) -> Result<F::Output, Shed> {
-        let gate = &self.settings.gate;
-        let admission = match Lineage::holds_permit_of(gate.budget_id()) {
-            true => Ok(Entrance::Now(gate.overdraw())),
-            false => gate.enter(None, 1),
-        };
-        let _pass = match admission.map_err(|refusal| self.shed(refusal))? {
-            Entrance::Now(pass) => pass,
-            Entrance::Queued(_place, turn) => {
-                turn.wait().await.map_err(|refusal| self.shed(refusal))?
-            }
-        };
+    /// A pass for a call that is not to wait.
+    pub(super) fn try_admit(&self, key: &P::Key) -> Option<Pass> {
+        self.settings.gate.try_enter(self.settings.gate.digest(key))
+    }
+
+    /// Makes a call that serves one request, inline and within the budget. Unless it is shed, the
+    /// request is counted as `count`.
+    pub async fn call_alone<F: Future>(
+        &self,
+        count: Option<Count>,
+        call: impl FnOnce() -> F,
+    ) -> Result<F::Output, Shed> {
+        let observer = self.observer();
+        let tally = observer.tally(count.is_some());
+        let pass = self.admit_alone().await;
+        tally.conclude(if pass.is_ok() { count } else { Some(Count::Shed) });
+        let _pass = pass.map_err(|refusal| self.shed(refusal))?;
+        let _in_flight = matches!(count, Some(Count::Miss)).then(|| {
+            observer.count(Count::OriginCall);
+            observer.in_flight.raise()
+        });
         // Boxed, so that the many requests that never get here do not carry room for it.
-        Ok(Box::pin(Lineage::descend(None, gate.budget_id()).scope(call())).await)
+        Ok(Box::pin(Lineage::descend(None, self.settings.gate.budget_id()).scope(call())).await)
+    }
+
+    async fn admit_alone(&self) -> Result<Pass, Refusal> {
+        let gate = &self.settings.gate;
+        if Lineage::holds_permit_of(gate.budget_id()) {
+            return Ok(gate.overdraw());
+        }
+        match gate.enter(None, 1)? {
+            Entrance::Now(pass) => Ok(pass),
+            Entrance::Queued(_place, turn) => {
+                let _queued = self.observer().queued.raise();
+                turn.wait().await
+            }
+        }
     }
 
     #[inline]

@@ -9,6 +9,7 @@ use tokio::time::Instant;
 use super::flight::{Flight, Outcome};
 use super::freshness::Phase;
 use super::{Engine, Entry, Lifetimes, Presence, Protocol, Ticket, Verdict};
+use crate::Reason;
 use crate::origin::{Pass, Refusal};
 
 /// The right and the duty to make a flight's next call. Dropping it passes both on.
@@ -143,26 +144,19 @@ impl<P: Protocol, Own> Call<P, Own> {
     }
 
     /// Sends the waiters off to make their own calls. This one's value can still be stored.
-    pub fn release_waiters(&mut self, reason: P::Reason) {
+    pub fn release_waiters(&mut self, reason: Reason) {
         // It may never end, and must not hold a part of the budget for good.
         self.seat.engine.settings.gate.record(&self.seat.flight.key, false);
         self.seat.pass = None;
         self.seat.flight.update(|state| {
             state.outcome.get_or_insert(Outcome::Released(reason));
+            state.claim.as_ref().inspect(|claim| claim.let_go());
         });
     }
 
     /// Resolves when the call's value can no longer be stored.
     pub fn barred(&self) -> impl Future<Output = ()> + use<P, Own> {
         let flight = self.seat.flight.clone();
-        async move {
-            loop {
-                let changed = flight.changed();
-                if !flight.state().listed {
-                    return;
-                }
-                changed.await;
-            }
-        }
+        async move { flight.until(|state| !state.listed).await }
     }
 }

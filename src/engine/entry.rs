@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::freshness::Freshness;
+use super::freshness::{Freshness, Phase, Timetable};
 use super::{Label, Protocol, Ticket};
 use crate::origin::Backoff;
 use crate::sync::lock;
@@ -17,6 +17,8 @@ pub(crate) struct Entry<P: Protocol> {
     pub value: P::Value,
     /// The request's labels, then the response's tags.
     pub labels: Box<[Label]>,
+    /// That of the fleet's lease under which it was filled, or zero.
+    pub version: u64,
     pub(super) ticket: Ticket,
     pub(super) freshness: Freshness,
     arrived: Instant,
@@ -31,6 +33,8 @@ pub(crate) struct Entry<P: Protocol> {
 pub(super) enum Setback {
     Failed,
     Rejected,
+    /// The gate was shut.
+    PutOff,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -48,11 +52,13 @@ impl<P: Protocol> Entry<P> {
         labels: Box<[Label]>,
         ticket: Ticket,
         freshness: Freshness,
+        version: u64,
     ) -> Self {
         Self {
             key,
             value,
             labels,
+            version,
             ticket,
             freshness,
             arrived: Instant::now(),
@@ -90,6 +96,15 @@ impl<P: Protocol> Entry<P> {
     /// Whether a request has found it since this was last asked.
     pub fn take_was_read(&self) -> bool {
         self.was_read.swap(false, Relaxed)
+    }
+
+    pub fn was_ever_fresh(&self) -> bool {
+        self.freshness.phase(Duration::ZERO) == Phase::Fresh
+    }
+
+    /// Its timetable from now on, and how long it can still be served.
+    pub fn timetable(&self) -> (Timetable, Duration) {
+        self.freshness.timetable(self.age())
     }
 
     /// `None` if it was never fresh. `random` is in `[0, 1)`.

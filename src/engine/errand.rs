@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex};
 
 use super::flight::Flight;
 use super::{Engine, Entry, Protocol};
+use crate::Reason;
 use crate::sync::lock;
 
 tokio::task_local! {
@@ -28,8 +29,8 @@ pub(crate) enum Intent {
 pub(crate) enum Fate<P: Protocol> {
     Stored(Arc<Entry<P>>),
     AlreadyFresh(Arc<Entry<P>>),
-    NotStored(&'static str),
-    Bypassed(&'static str),
+    NotStored(Reason),
+    Bypassed(Reason),
     NoHost,
     Failed,
     Shed,
@@ -64,13 +65,8 @@ impl<P: Protocol> Engine<P> {
             Trail::Ended(fate) => return Some(fate),
             Trail::Boarded(flight) => flight,
         };
-        loop {
-            let changed = flight.changed();
-            if let Some(fate) = flight.state().fate.clone() {
-                return Some(fate);
-            }
-            changed.await;
-        }
+        flight.until(|state| state.fate.is_some()).await;
+        flight.state().fate.clone().or(Some(Fate::Failed))
     }
 
     /// The errand that the running request is on.
@@ -96,13 +92,24 @@ impl<P: Protocol> Errand<P> {
     }
 }
 
+impl<P: Protocol> Fate<P> {
+    pub(super) fn as_str(&self) -> &'static str {
+        match self {
+            Self::Stored(_) | Self::AlreadyFresh(_) => "stored",
+            Self::NotStored(reason) | Self::Bypassed(reason) => reason.as_str(),
+            Self::Shed => "shed",
+            Self::NoHost | Self::Failed => "failed",
+        }
+    }
+}
+
 impl<P: Protocol> Clone for Fate<P> {
     fn clone(&self) -> Self {
         match self {
             Self::Stored(entry) => Self::Stored(entry.clone()),
             Self::AlreadyFresh(entry) => Self::AlreadyFresh(entry.clone()),
-            Self::NotStored(reason) => Self::NotStored(reason),
-            Self::Bypassed(reason) => Self::Bypassed(reason),
+            Self::NotStored(reason) => Self::NotStored(*reason),
+            Self::Bypassed(reason) => Self::Bypassed(*reason),
             Self::NoHost => Self::NoHost,
             Self::Failed => Self::Failed,
             Self::Shed => Self::Shed,

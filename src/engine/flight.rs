@@ -4,8 +4,11 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use tokio::sync::Notify;
 use tokio::sync::futures::Notified;
+use tracing::Span;
 
-use super::{Entry, Fate, Label, Protocol, Ticket};
+use super::fleet::Claim;
+use super::{Entry, Fate, Label, Protocol, Source, Ticket};
+use crate::Reason;
 use crate::origin::{Place, Refusal};
 use crate::sync::lock;
 
@@ -38,6 +41,11 @@ pub(super) struct State<P: Protocol> {
     pub place: Option<Place>,
     /// Whether a call that holds a permit of the budget is waiting for this flight.
     pub is_sponsored: bool,
+    /// Whether the fleet has been asked, and the lease that it gave.
+    pub has_consulted: bool,
+    pub claim: Option<Box<dyn Claim<P>>>,
+    /// The span of its latest call.
+    pub span: Span,
     /// What its latest call came to, for errands.
     pub fate: Option<Fate<P>>,
     /// Calls that failed or were rejected.
@@ -52,12 +60,15 @@ pub(super) enum Outcome<P: Protocol> {
         split: Option<P::Split>,
         /// A purge that hit the value in flight. Requests that came after it must not see it.
         purged_at: Option<Ticket>,
+        source: Source,
     },
     Failed(Arc<P::Failure>),
     Refused(Refusal),
+    /// The fleet had a split, or an entry that is not fresh, and the store has it now.
+    LookAgain(Option<P::Split>),
     /// Everyone makes their own call. A flight stays listed in this state while its call may yet
     /// bring something to store.
-    Released(P::Reason),
+    Released(Reason),
 }
 
 impl<P: Protocol> Flight<P> {
@@ -93,6 +104,17 @@ impl<P: Protocol> Flight<P> {
         result
     }
 
+    /// Resolves once `test` holds.
+    pub async fn until(&self, test: impl Fn(&State<P>) -> bool) {
+        loop {
+            let changed = self.changed();
+            if test(&self.state()) {
+                return;
+            }
+            changed.await;
+        }
+    }
+
     pub fn presence(self: &Arc<Self>, demand: usize) -> Presence {
         self.attend(|state| {
             state.leaders += 1;
@@ -114,6 +136,9 @@ impl<P: Protocol> State<P> {
             demand: 0,
             place: None,
             is_sponsored: false,
+            has_consulted: false,
+            claim: None,
+            span: Span::none(),
             fate: None,
             strikes: 0,
             failing: false,
@@ -134,7 +159,7 @@ impl<P: Protocol> State<P> {
         self.listed && self.calls == 0 && (self.waiters == 0 || self.outcome.is_some())
     }
 
-    pub fn released(&self) -> Option<P::Reason> {
+    pub fn released(&self) -> Option<Reason> {
         match self.outcome {
             Some(Outcome::Released(reason)) => Some(reason),
             _ => None,
@@ -145,11 +170,15 @@ impl<P: Protocol> State<P> {
 impl<P: Protocol> Clone for Outcome<P> {
     fn clone(&self) -> Self {
         match self {
-            Self::Shared { entry, split, purged_at } => {
-                Self::Shared { entry: entry.clone(), split: split.clone(), purged_at: *purged_at }
-            }
+            Self::Shared { entry, split, purged_at, source } => Self::Shared {
+                entry: entry.clone(),
+                split: split.clone(),
+                purged_at: *purged_at,
+                source: *source,
+            },
             Self::Failed(failure) => Self::Failed(failure.clone()),
             Self::Refused(refusal) => Self::Refused(*refusal),
+            Self::LookAgain(split) => Self::LookAgain(split.clone()),
             Self::Released(reason) => Self::Released(*reason),
         }
     }

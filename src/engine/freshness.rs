@@ -71,6 +71,9 @@ pub(crate) struct Freshness {
     fill_time: Duration,
 }
 
+/// A [`Freshness`] as it travels: its fields in order, in milliseconds.
+pub(crate) type Timetable = [u64; 7];
+
 /// `-ln` of the smallest draw, 2^-53.
 const LONGEST_HEAD_START: u32 = 37;
 
@@ -108,6 +111,45 @@ impl Freshness {
             head_start,
             fill_time,
         })
+    }
+
+    /// Its timetable from `age` on, and how long from then it can be served at all.
+    pub fn timetable(&self, age: Duration) -> (Timetable, Duration) {
+        let it = self.after(age);
+        let fields = [
+            it.quiet_until,
+            it.due_at,
+            it.fresh_until,
+            it.stale_until,
+            it.reserve_until,
+            it.head_start,
+            it.fill_time,
+        ];
+        (
+            fields.map(|field| field.as_millis().try_into().unwrap_or(u64::MAX)),
+            it.stale_until.max(it.reserve_until),
+        )
+    }
+
+    /// What is left of `timetable` after `age`.
+    pub fn from_timetable(timetable: Timetable, age: Duration) -> Self {
+        let [quiet_until, due_at, fresh_until, stale_until, reserve_until, head_start, fill_time] =
+            timetable.map(Duration::from_millis);
+        Self { quiet_until, due_at, fresh_until, stale_until, reserve_until, head_start, fill_time }
+            .after(age)
+    }
+
+    fn after(mut self, age: Duration) -> Self {
+        for moment in [
+            &mut self.quiet_until,
+            &mut self.due_at,
+            &mut self.fresh_until,
+            &mut self.stale_until,
+            &mut self.reserve_until,
+        ] {
+            *moment = moment.saturating_sub(age);
+        }
+        self
     }
 
     pub fn phase(&self, age: Duration) -> Phase {

@@ -1,4 +1,4 @@
-//! Labels are what purges select by: byte strings, matched by prefix.
+//! Labels are what purges select by: runs of fields, matched by prefix.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,9 +9,12 @@ pub(crate) type Label = Arc<[u8]>;
 
 /// The label of a tag, and the prefix of any label that narrows it.
 pub(crate) fn tag_label(tag: &str) -> Vec<u8> {
-    let tag = tag.trim().as_bytes();
-    // The length keeps one tag from being a prefix of another.
-    [b"t", &(tag.len() as u32).to_be_bytes()[..], tag].concat()
+    [b't'].into_iter().chain(field(tag.trim().bytes())).chain([0]).collect()
+}
+
+/// Text for a field of a label, which a zero ends.
+pub(crate) fn field(text: impl Iterator<Item = u8>) -> impl Iterator<Item = u8> {
+    text.map(|byte| byte.max(1))
 }
 
 /// Finds the items under a label prefix without visiting any other.

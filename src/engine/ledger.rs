@@ -10,6 +10,7 @@ use super::purge_log::PurgeLog;
 use super::random::secret_hasher;
 use super::store::{Content, Slot, footprint};
 use super::{Engine, Entry, Protocol, Ticket};
+use crate::observe::Count;
 use crate::sync::lock;
 
 pub(super) struct Ledger<P: Protocol> {
@@ -17,6 +18,7 @@ pub(super) struct Ledger<P: Protocol> {
     pub flights: HashMap<P::Key, Arc<Flight<P>>, ahash::RandomState>,
     pub flights_by_label: LabelIndex<Arc<Flight<P>>>,
     pub entries_by_label: LabelIndex<Arc<Entry<P>>>,
+    pub entries: usize,
     pub purges: PurgeLog,
 }
 
@@ -57,6 +59,7 @@ impl<P: Protocol> Default for Ledger<P> {
             flights: HashMap::with_hasher(secret_hasher()),
             flights_by_label: LabelIndex::default(),
             entries_by_label: LabelIndex::default(),
+            entries: 0,
             purges: PurgeLog::default(),
         }
     }
@@ -81,7 +84,8 @@ impl<P: Protocol> Writer<'_, P> {
     /// Returns whether it is now in the store.
     pub fn put(&mut self, key: &P::Key, content: Content<P>, ticket: Ticket, heap: usize) -> bool {
         let Engine { store, memory, capacity, .. } = self.engine;
-        if store.read().peek(key).is_some_and(|slot| slot.ticket > ticket) {
+        let replaced = store.read().peek(key).map(|slot| slot.ticket);
+        if replaced > Some(ticket) {
             return false;
         }
         let weight = capacity.weigh(|| footprint(key, &content).saturating_add(heap));
@@ -92,10 +96,13 @@ impl<P: Protocol> Writer<'_, P> {
         }
         if let Content::Entry(entry) = &content {
             self.ledger.entries_by_label.insert(&entry.labels, ticket, entry);
+            self.ledger.entries += 1;
         }
         let known = self.displaced.len();
         store.insert(key.clone(), Slot { content, ticket, charge }, &mut self.displaced);
         self.unindex_from(known);
+        let evicted = (self.displaced.len() - known).saturating_sub(replaced.is_some().into());
+        self.engine.observer().add(Count::Eviction, evicted as u64);
         self.displaced[known..].iter().all(|slot| slot.ticket != ticket)
     }
 
@@ -113,6 +120,7 @@ impl<P: Protocol> Writer<'_, P> {
         for slot in &self.displaced[first..] {
             if let Content::Entry(entry) = &slot.content {
                 self.ledger.entries_by_label.remove(&entry.labels, entry.ticket);
+                self.ledger.entries -= 1;
             }
         }
     }

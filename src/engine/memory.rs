@@ -46,6 +46,10 @@ impl Memory {
         Arc::new(Self { used: AtomicUsize::new(0), limit })
     }
 
+    pub fn used(&self) -> usize {
+        self.used.load(Relaxed)
+    }
+
     pub fn empty_charge(self: &Arc<Self>) -> Charge {
         Charge { memory: self.clone(), amount: 0 }
     }

@@ -6,13 +6,14 @@
 //!
 //! Locks nest in one order: ledger, store, then a flight's or an entry's own, then the gate's.
 
-// `keyed` uses only a part of the engine.
-#![cfg_attr(not(feature = "http"), allow(dead_code, unused_imports))]
+// Only HTTP with a shared tier uses all of the engine.
+#![cfg_attr(not(all(feature = "http", feature = "redis")), allow(dead_code, unused_imports))]
 
 mod admission;
 mod call;
 mod entry;
 mod errand;
+pub(crate) mod fleet;
 mod flight;
 mod freshness;
 mod labels;
@@ -24,6 +25,7 @@ mod protocol;
 mod purge;
 mod purge_log;
 mod random;
+mod report;
 mod serve;
 mod settle;
 mod store;
@@ -44,8 +46,8 @@ pub(crate) use self::entry::Entry;
 pub(crate) use self::errand::{Fate, Intent};
 pub(crate) use self::flight::Presence;
 pub use self::freshness::Lifetimes;
-pub(crate) use self::freshness::{Lifetime, Terms};
-pub(crate) use self::labels::{Label, tag_label};
+pub(crate) use self::freshness::{Freshness, Lifetime, Terms, Timetable};
+pub(crate) use self::labels::{Label, field, tag_label};
 use self::ledger::Ledger;
 use self::memory::Memory;
 pub(crate) use self::memory::{Capacity, Charge};
@@ -55,6 +57,7 @@ pub(crate) use self::purge::{Purge, Severity};
 use self::random::Random;
 pub(crate) use self::serve::{Alone, Served, Source};
 use self::store::{Content, Store};
+use crate::observe::{Count, Observer};
 use crate::origin::{Background, Backoff, Gate};
 
 /// A place in the one order of an engine's calls and purges.
@@ -68,6 +71,7 @@ pub(crate) struct Settings {
     pub max_background: usize,
     pub backoff: Backoff,
     pub gate: Gate,
+    pub observer: Observer,
     pub seed: Option<u64>,
     pub carry: Option<Carry>,
 }
@@ -79,6 +83,7 @@ impl Default for Settings {
             max_background: 64,
             backoff: Backoff::default(),
             gate: Gate::default(),
+            observer: Observer::default(),
             seed: None,
             carry: None,
         }
@@ -96,10 +101,16 @@ pub(crate) struct Engine<P: Protocol> {
     memory: Arc<Memory>,
     pub background: Background,
     settings: Settings,
+    fleet: Option<Box<dyn fleet::Fleet<P>>>,
 }
 
 impl<P: Protocol> Engine<P> {
-    pub fn new(protocol: P, capacity: Capacity, settings: Settings) -> Self {
+    pub fn new(
+        protocol: P,
+        capacity: Capacity,
+        settings: Settings,
+        fleet: Option<Box<dyn fleet::Fleet<P>>>,
+    ) -> Self {
         Self {
             protocol,
             store: Store::new(capacity),
@@ -110,6 +121,7 @@ impl<P: Protocol> Engine<P> {
             memory: Memory::new(capacity),
             background: Background::new(settings.max_background),
             settings,
+            fleet,
         }
     }
 
@@ -144,7 +156,7 @@ impl<P: Protocol> Engine<P> {
             entry.set_due();
             return None;
         }
-        replay(&entry.value, age)
+        replay(&entry.value, age).inspect(|_| self.observer().count(Count::Hit))
     }
 
     /// A number in `[0, 1)`.

@@ -16,6 +16,7 @@ use super::serve::{Found, Source};
 use super::store::Content;
 use super::waiter::Waiter;
 use super::{Alone, Caller, Engine, Entry, Protocol, Ticket};
+use crate::Reason;
 use crate::origin::{BackgroundPermit, Pass};
 
 pub(super) enum Plan<'a, P: Protocol> {
@@ -23,7 +24,7 @@ pub(super) enum Plan<'a, P: Protocol> {
     ReplayAndRefresh(Found<P>, Seat<P>, BackgroundPermit),
     Lead(Seat<P>),
     Wait(Waiter<'a, P>),
-    Alone(Alone<P::Reason>),
+    Alone(Alone),
 }
 
 /// What a request remembers from one flight to the next.
@@ -40,21 +41,28 @@ impl<P: Protocol> Visit<P> {
     pub fn demand(&self) -> usize {
         self.errand.is_none().into()
     }
+
+    pub fn is_insert(&self) -> bool {
+        self.errand.as_ref().is_some_and(|errand| errand.intent == Intent::Insert)
+    }
+
+    /// Whether it would take a stale value, if it may, sooner than wait for a flight in this state.
+    pub fn would_give_up(&self, flight: &State<P>) -> bool {
+        flight.failing || (flight.place.is_some() && self.errand.is_none())
+    }
 }
 
-/// What a request does about the entry that it found.
-enum Use<P: Protocol> {
-    Replay(Found<P>),
-    ReplayAndRefresh(Found<P>, Pass, BackgroundPermit),
-    /// It needs a call, and may have a pass for one.
-    None(Option<Pass>),
+/// An entry that answers a request, and the right to refresh it if that is due.
+struct Use<P: Protocol> {
+    found: Found<P>,
+    refresh: Option<(BackgroundPermit, Option<Pass>)>,
 }
 
 /// What the store holds for a request.
 struct Lookup<P: Protocol> {
     variant_key: Option<P::Key>,
     entry: Option<Arc<Entry<P>>>,
-    pass: Option<P::Reason>,
+    pass: Option<Reason>,
 }
 
 impl<P: Protocol> Engine<P> {
@@ -87,12 +95,12 @@ impl<P: Protocol> Engine<P> {
             }
             (None, Some((entry, age))) => {
                 match self.use_of(entry, age, caller, flight.as_deref()) {
-                    Use::Replay(found) => return Plan::Replay(found),
-                    Use::ReplayAndRefresh(found, pass, permit) => {
-                        let seat = self.lead(&mut writer, caller, lookup, flight, Some(pass));
+                    Some(Use { found, refresh: None }) => return Plan::Replay(found),
+                    Some(Use { found, refresh: Some((permit, pass)) }) => {
+                        let seat = self.lead(&mut writer, caller, lookup, flight, pass);
                         return Plan::ReplayAndRefresh(found, seat, permit);
                     }
-                    Use::None(pass) => pass,
+                    None => None,
                 }
             }
             _ => None,
@@ -121,7 +129,7 @@ impl<P: Protocol> Engine<P> {
         age: Duration,
         caller: &impl Caller<P>,
         flight: Option<&Flight<P>>,
-    ) -> Use<P> {
+    ) -> Option<Use<P>> {
         entry.set_read();
         let (wants_call, is_queued) = flight.map_or((true, false), |flight| {
             let state = flight.state();
@@ -130,34 +138,30 @@ impl<P: Protocol> Engine<P> {
         let setbacks = entry.setbacks();
         let may_call = wants_call && age >= setbacks.retry_at;
         let found = |source| Found { entry: entry.clone(), age, source };
-        // With a value to serve, nobody waits for the budget.
-        let try_pass = || self.settings.gate.try_enter(self.settings.gate.digest(&entry.key));
-
         match entry.freshness.phase(age) {
             phase @ (Phase::Fresh | Phase::Stale) => {
                 let is_stale = phase == Phase::Stale || self.is_outdated(entry);
                 let found = found(if is_stale { Source::Stale } else { Source::Fresh });
-                if (is_stale || entry.is_due())
-                    && may_call
-                    && caller.may_store()
-                    && let Some(permit) = self.background.try_enter()
-                    && let Some(pass) = try_pass()
-                {
-                    return Use::ReplayAndRefresh(found, pass, permit);
-                }
-                Use::Replay(found)
+                let wants_refresh = (is_stale || entry.is_due()) && may_call && caller.may_store();
+                Some(Use {
+                    found,
+                    refresh: wants_refresh.then(|| self.try_refresh(entry)).flatten(),
+                })
             }
             Phase::Reserve
                 if is_queued || (setbacks.last == Some(Setback::Failed) && !may_call) =>
             {
-                Use::Replay(found(Source::Fallback))
+                Some(Use { found: found(Source::Fallback), refresh: None })
             }
-            Phase::Reserve if wants_call => match try_pass() {
-                Some(pass) => Use::None(Some(pass)),
-                None => Use::Replay(found(Source::Fallback)),
-            },
-            Phase::Reserve | Phase::Expired => Use::None(None),
+            Phase::Reserve | Phase::Expired => None,
         }
+    }
+
+    /// A refresh never queues. With a fleet it needs a pass only once it has the lease.
+    fn try_refresh(&self, entry: &Entry<P>) -> Option<(BackgroundPermit, Option<Pass>)> {
+        let permit = self.background.try_enter()?;
+        let pass = if self.fleet.is_some() { None } else { Some(self.try_admit(&entry.key)?) };
+        Some((permit, pass))
     }
 
     /// Whether an entry needs no refresh yet.
@@ -212,11 +216,16 @@ impl<P: Protocol> Engine<P> {
         let ticket = writer.next_ticket();
         let flight = flight.unwrap_or_else(|| {
             let base_key = lookup.variant_key.is_some().then(|| caller.key().clone());
+            let key = lookup.variant_key.unwrap_or_else(|| caller.key().clone());
+            let mut labels = caller.labels();
+            if let Some(fleet) = &self.fleet {
+                labels.extend(fleet.labels(base_key.as_ref().unwrap_or(&key), &labels));
+            }
             let flight = Arc::new(Flight {
                 ticket,
-                key: lookup.variant_key.unwrap_or_else(|| caller.key().clone()),
+                key,
                 base_key,
-                labels: caller.labels(),
+                labels,
                 inherited_labels: lookup.entry.as_ref().map_or(Vec::new(), |e| e.labels.to_vec()),
                 // A key that skips the queue still has one call watched, for a shareable response.
                 state: Mutex::new(State::new(lookup.pass.map(Outcome::Released))),

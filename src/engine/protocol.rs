@@ -4,6 +4,7 @@ use std::hash::Hash;
 use std::time::Duration;
 
 use super::{Call, Label, Terms};
+use crate::Reason;
 
 /// The types that a protocol keeps in the engine.
 pub trait Protocol: Send + Sync + Sized + 'static {
@@ -13,8 +14,6 @@ pub trait Protocol: Send + Sync + Sized + 'static {
     type Value: Send + Sync;
     /// Says how the requests with one key divide into variants.
     type Split: Clone + Send + Sync;
-    /// Why a response is not for sharing.
-    type Reason: Copy + Send + Sync;
     /// A failure in the form that waiters can share.
     type Failure: Send + Sync;
 
@@ -25,9 +24,6 @@ pub trait Protocol: Send + Sync + Sized + 'static {
     fn blames_origin(_: &Self::Failure) -> bool {
         true
     }
-
-    /// A reason in a word or two.
-    fn describe(reason: Self::Reason) -> &'static str;
 }
 
 /// One request that the store could not answer at once.
@@ -70,9 +66,9 @@ pub(crate) trait Fill<P: Protocol>: Send + 'static {
 pub(crate) enum Verdict<P: Protocol> {
     Shareable(Shareable<P>),
     /// A good response that is not for others.
-    Unshareable(P::Reason),
+    Unshareable(Reason),
     /// The origin turned this request down; it may accept another's.
-    Rejected(P::Reason),
+    Rejected(Reason),
     Failed(P::Failure),
 }
 

@@ -46,6 +46,7 @@ impl<P: Protocol> Engine<P> {
             (Purge::All, Severity::Remove) => {
                 let everything =
                     (self.store.take_all(), std::mem::take(&mut writer.entries_by_label));
+                writer.entries = 0;
                 drop(writer);
                 drop(everything);
             }

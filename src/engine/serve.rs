@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use futures_util::future::poll_immediate;
+use futures_util::future::{BoxFuture, poll_immediate};
 use tokio::sync::oneshot;
 
 use super::call::{Reply, Seat};
@@ -15,11 +15,13 @@ use super::plan::{Plan, Visit};
 use super::supervisor::{Purpose, launch};
 use super::waiter::Waiter;
 use super::{Call, Caller, Engine, Entry, Fate, Fill, Lifetimes, Protocol};
+use crate::Reason;
+use crate::observe::{Cause, Count};
 use crate::origin::{Refusal, Shed};
 
-/// Flights that a request sits through before it makes its own call. Regrouping takes one and a
-/// purge another; only an origin that never settles on its variants takes more.
-const MOST_FLIGHTS: usize = 4;
+/// Flights that a request sits through before it makes its own call. Regrouping, a purge and the
+/// fleet each take one; only an origin that never settles on its variants takes more.
+const MOST_FLIGHTS: usize = 5;
 
 pub(crate) enum Served<P: Protocol, Own> {
     Shared(Found<P>),
@@ -29,7 +31,7 @@ pub(crate) enum Served<P: Protocol, Own> {
     Failed(Arc<P::Failure>),
     Shed(Shed),
     /// The caller still has its request, and is to make the call inline.
-    Alone(Alone<P::Reason>),
+    Alone(Alone),
 }
 
 pub(crate) struct Found<P: Protocol> {
@@ -46,15 +48,41 @@ pub(crate) enum Source {
     Fallback,
     /// From another request's call.
     Collapsed,
+    /// From another node's call.
+    Fleet,
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum Alone<Reason> {
+pub(crate) enum Alone {
     Unshareable(Reason),
     /// The request comes from inside the call that it would wait for.
     Reentered,
     /// No flight brought a response that suits it.
     Unmatched,
+}
+
+impl Alone {
+    /// What the request is counted as, once it makes its call.
+    pub fn count(self) -> Option<Count> {
+        (!matches!(self, Self::Reentered)).then_some(Count::Miss)
+    }
+}
+
+impl<P: Protocol, Own> Served<P, Own> {
+    fn count(&self) -> Option<Count> {
+        Some(match self {
+            Self::Shared(found) => match found.source {
+                Source::Fresh => Count::Hit,
+                Source::Stale | Source::Fallback => Count::StaleHit,
+                Source::Fleet => Count::SharedTierHit,
+                Source::Collapsed => Count::Collapsed,
+            },
+            Self::Own(_) => Count::Miss,
+            Self::Failed(_) => Count::Collapsed,
+            Self::Shed(_) => Count::Shed,
+            Self::Alone(_) => return None,
+        })
+    }
 }
 
 type ServedTo<P, C> = Served<P, <<C as Caller<P>>::Fill as Fill<P>>::Own>;
@@ -72,32 +100,63 @@ impl<P: Protocol> Engine<P> {
         caller: &mut C,
         lifetimes: &Lifetimes,
     ) -> ServedTo<P, C> {
+        self.start_publishing();
         let mut visit = Visit { arrived: None, split: None, errand: self.errand() };
+        let mut tally = self.observer().tally(visit.errand.is_none());
         let mut served = Served::Alone(Alone::Unmatched);
         for _ in 0..MOST_FLIGHTS {
-            let turn = match self.plan(caller, &mut visit) {
+            let plan = self.plan(caller, &mut visit);
+            if matches!(plan, Plan::Lead(_) | Plan::Wait(_)) {
+                tally.begin_waiting();
+            }
+            let turn = match plan {
                 Plan::Replay(found) => Turn::Done(Served::Shared(found)),
                 Plan::ReplayAndRefresh(found, seat, permit) => {
-                    let call = Call::new(seat, *lifetimes, None);
-                    tokio::spawn(launch(call, caller.hand_over(), Purpose::Refresh(permit)));
+                    let purpose = Purpose::Refresh(self.cause_of_refresh(&found), permit);
+                    tokio::spawn(launch(
+                        Call::new(seat, *lifetimes, None),
+                        caller.hand_over(),
+                        purpose,
+                    ));
                     Turn::Done(Served::Shared(found))
                 }
                 Plan::Alone(why) => Turn::Done(Served::Alone(why)),
+                Plan::Lead(seat) if seat.must_consult() && !visit.is_insert() => {
+                    // The fleet may have the answer, so the caller keeps its request for now.
+                    let waiter = Waiter::join(self, seat.flight.clone(), visit.demand());
+                    visit.arrived.get_or_insert(seat.ticket - 1);
+                    run_or_spawn(Box::pin(seat.consult_for_waiters())).await;
+                    self.wait(waiter, caller, &mut visit).await
+                }
                 Plan::Lead(seat) => Turn::Lead(seat),
                 Plan::Wait(waiter) => self.wait(waiter, caller, &mut visit).await,
             };
             served = match turn {
                 Turn::Done(served) => served,
-                Turn::Lead(seat) => {
-                    return self.call_and_wait(seat, caller, &visit, lifetimes).await;
-                }
+                Turn::Lead(seat) => match self.call_and_wait(seat, caller, &visit, lifetimes).await
+                {
+                    Ok(served) => served,
+                    Err(panic) => {
+                        tally.conclude(Some(Count::Miss));
+                        resume_unwind(panic)
+                    }
+                },
                 Turn::TryAgain => continue,
             };
             break;
         }
+        tally.conclude(served.count());
         match &visit.errand {
             Some(errand) => close(errand, served),
             None => served,
+        }
+    }
+
+    fn cause_of_refresh(&self, found: &Found<P>) -> Cause {
+        match found.source {
+            Source::Fresh => Cause::Early,
+            _ if self.is_outdated(&found.entry) => Cause::Invalidated,
+            _ => Cause::Stale,
         }
     }
 
@@ -111,13 +170,13 @@ impl<P: Protocol> Engine<P> {
             let changed = waiter.flight.changed();
             let (outcome, failing, has_vacancy) = {
                 let state = waiter.flight.state();
-                (state.outcome.clone(), state.failing, state.has_vacancy())
+                (state.outcome.clone(), visit.would_give_up(&state), state.has_vacancy())
             };
             match outcome {
-                Some(Outcome::Shared { entry, split, purged_at }) => {
+                Some(Outcome::Shared { entry, split, purged_at, source }) => {
                     let came_in_time = purged_at.is_none() || visit.arrived < purged_at;
                     if came_in_time && suits(caller, &entry, split.as_ref()) {
-                        return Turn::Done(collapsed(entry));
+                        return Turn::Done(just_arrived(entry, source));
                     }
                     visit.split = split;
                     return Turn::TryAgain;
@@ -132,6 +191,10 @@ impl<P: Protocol> Engine<P> {
                     return Turn::Done(
                         self.stand_in(caller, visit).unwrap_or(Served::Failed(failure)),
                     );
+                }
+                Some(Outcome::LookAgain(split)) => {
+                    visit.split = split.or(visit.split.take());
+                    return Turn::TryAgain;
                 }
                 None => {}
             }
@@ -152,35 +215,39 @@ impl<P: Protocol> Engine<P> {
         caller: &mut C,
         visit: &Visit<P>,
         lifetimes: &Lifetimes,
-    ) -> ServedTo<P, C> {
+    ) -> std::thread::Result<ServedTo<P, C>> {
         let (flight, ticket) = (seat.flight.clone(), seat.ticket);
         let _presence = flight.presence(visit.demand());
-        let purpose = if visit.errand.is_some() { Purpose::Warming } else { Purpose::Request };
+        let purpose = match &visit.errand {
+            Some(_) if visit.is_insert() => Purpose::Insert,
+            Some(_) => Purpose::Warming,
+            None => Purpose::Request,
+        };
         let (reply_to, mut own_reply) = oneshot::channel();
-        let mut task =
-            launch(Call::new(seat, *lifetimes, Some(reply_to)), caller.hand_over(), purpose);
-        // A call that ends at once needs no task. Any other gets one, to outlive this caller.
-        if poll_immediate(&mut task).await.is_none() {
-            tokio::spawn(task);
-        }
+        run_or_spawn(launch(
+            Call::new(seat, *lifetimes, Some(reply_to)),
+            caller.hand_over(),
+            purpose,
+        ))
+        .await;
 
         let reply = loop {
             let changed = flight.changed();
             let (outcome, failing) = {
                 let state = flight.state();
-                (state.outcome.clone(), state.failing)
+                (state.outcome.clone(), visit.would_give_up(&state))
             };
             // After the state was read: a panic is sent before it marks the flight as failing.
             if let Some(reply) = (&mut own_reply).now_or_never() {
                 break reply;
             }
-            if let Some(Outcome::Shared { entry, split, purged_at }) = outcome {
+            if let Some(Outcome::Shared { entry, split, purged_at, source }) = outcome {
                 let came_in_time = purged_at.is_none_or(|purged_at| ticket < purged_at);
                 if entry.ticket != ticket && came_in_time && suits(caller, &entry, split.as_ref()) {
-                    return collapsed(entry);
+                    return Ok(just_arrived(entry, source));
                 }
             } else if failing && let Some(served) = self.stand_in(caller, visit) {
-                return served;
+                return Ok(served);
             }
             tokio::select! {
                 biased;
@@ -188,13 +255,13 @@ impl<P: Protocol> Engine<P> {
                 () = changed => {}
             }
         };
-        match reply {
+        Ok(match reply {
             Ok(Reply::Answer(own)) => Served::Own(own),
             Ok(Reply::Failure(own)) => self.stand_in(caller, visit).unwrap_or(Served::Own(own)),
             Ok(Reply::Refused(refusal)) => self.refused(refusal, caller, visit),
-            Ok(Reply::Panic(payload)) => resume_unwind(payload),
+            Ok(Reply::Panic(payload)) => return Err(payload),
             Err(_) => Served::Failed(Arc::new(P::lost())),
-        }
+        })
     }
 
     /// What ends a request's wait once its flight is in trouble. An errand wants no stale value.
@@ -215,7 +282,14 @@ impl<P: Protocol> Engine<P> {
     }
 }
 
-/// Ends an errand that made no call. It needs no response, so it makes none alone either.
+/// Work that ends at once needs no task. Any other gets one, to outlive the caller.
+async fn run_or_spawn(mut work: BoxFuture<'static, ()>) {
+    if poll_immediate(&mut work).await.is_none() {
+        tokio::spawn(work);
+    }
+}
+
+/// Ends an errand that is on no flight. It needs no response, so it makes no call alone.
 fn close<P: Protocol, Own>(errand: &Errand<P>, served: Served<P, Own>) -> Served<P, Own> {
     match served {
         Served::Shared(Found { ref entry, source: Source::Fresh, .. }) => {
@@ -224,7 +298,7 @@ fn close<P: Protocol, Own>(errand: &Errand<P>, served: Served<P, Own>) -> Served
         }
         Served::Alone(why) => {
             errand.end(if let Alone::Unshareable(reason) = why {
-                Fate::NotStored(P::describe(reason))
+                Fate::NotStored(reason)
             } else {
                 Fate::Failed
             });
@@ -239,6 +313,6 @@ fn suits<P: Protocol>(caller: &impl Caller<P>, entry: &Entry<P>, split: Option<&
         && caller.accepts(&entry.value, None)
 }
 
-fn collapsed<P: Protocol, Own>(entry: Arc<Entry<P>>) -> Served<P, Own> {
-    Served::Shared(Found { entry, age: Duration::ZERO, source: Source::Collapsed })
+fn just_arrived<P: Protocol, Own>(entry: Arc<Entry<P>>, source: Source) -> Served<P, Own> {
+    Served::Shared(Found { entry, age: Duration::ZERO, source })
 }

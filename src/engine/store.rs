@@ -10,11 +10,12 @@ use quick_cache::{Lifecycle, Weighter};
 use super::memory::{Capacity, Charge, key_size};
 use super::random::secret_hasher;
 use super::{Entry, Protocol, Ticket};
+use crate::Reason;
 
 pub(super) enum Content<P: Protocol> {
     Entry(Arc<Entry<P>>),
     /// The key's last response was not for sharing, so its requests skip the queue.
-    Pass(P::Reason),
+    Pass(Reason),
     /// The key's responses are kept under the keys of its variants.
     Split(P::Split),
 }

@@ -7,18 +7,21 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tracing::Instrument;
+use tracing::field::Empty;
 
-use super::call::Reply;
+use super::call::{Reply, Seat};
 use super::flight::Flight;
 use super::lineage::Lineage;
 use super::{Call, Engine, Fill, Protocol, Ticket, Verdict};
+use crate::observe::{Cause, Count};
 use crate::origin::BackgroundPermit;
 
 /// Whom a call is made for.
 pub(super) enum Purpose {
     Request,
     Warming,
-    Refresh(BackgroundPermit),
+    Insert,
+    Refresh(Cause, BackgroundPermit),
 }
 
 /// The task of one call, in the context of the code that starts it.
@@ -32,15 +35,46 @@ pub(super) fn launch<P: Protocol, F: Fill<P>>(
         Some((engine.id(), call.seat.flight.ticket)),
         engine.settings.gate.budget_id(),
     );
+    let is_insert = matches!(purpose, Purpose::Insert);
+    let cause = match purpose {
+        Purpose::Refresh(cause, _) => Some(cause),
+        Purpose::Warming => Some(Cause::Warming),
+        Purpose::Request | Purpose::Insert => None,
+    };
+    let span = tracing::info_span!(
+        "stampede.fill",
+        guard = engine.observer().name.as_deref(),
+        cause = cause.map_or("miss", Cause::as_str),
+        waiters = Empty,
+        outcome = Empty,
+    );
+    if !span.is_disabled() {
+        call.seat.flight.state().span = span.clone();
+    }
     let mut supervisor = Supervisor {
         engine: engine.clone(),
         flight: call.seat.flight.clone(),
         ticket: call.seat.ticket,
-        is_refresh: matches!(purpose, Purpose::Refresh(_)),
+        is_refresh: matches!(purpose, Purpose::Refresh(..)),
         is_warming: matches!(purpose, Purpose::Warming),
-        permit: if let Purpose::Refresh(permit) = purpose { Some(permit) } else { None },
+        permit: if let Purpose::Refresh(_, permit) = purpose { Some(permit) } else { None },
     };
     let task = async move {
+        if let Some(fleet) = &supervisor.engine.fleet {
+            let flight = &supervisor.flight;
+            if is_insert {
+                let claim = fleet
+                    .preempt(
+                        flight.base_key.as_ref().unwrap_or(&flight.key),
+                        &flight.key,
+                        &flight.labels,
+                    )
+                    .await;
+                flight.state().claim = claim;
+            } else if supervisor.is_refresh && !Box::pin(ready_refresh(&mut call.seat)).await {
+                return;
+            }
+        }
         if call.seat.pass.is_none() {
             match supervisor.engine.admit(&supervisor.flight).await {
                 Some(Ok(pass)) => call.seat.start(pass),
@@ -51,21 +85,47 @@ pub(super) fn launch<P: Protocol, F: Fill<P>>(
                 None => return,
             }
         }
+        let engine = supervisor.engine.clone();
+        let (observer, started) = (engine.observer(), call.seat.started);
+        let in_flight = (!is_insert).then(|| {
+            observer.count(Count::OriginCall);
+            cause.inspect(|cause| observer.count(Count::Refresh(*cause)));
+            observer.in_flight.raise()
+        });
         let panic = tokio::select! {
             biased;
             result = AssertUnwindSafe(fill.run(&mut call)).catch_unwind() => result.err(),
             () = supervisor.watch() => None,
         };
+        if in_flight.is_some() {
+            observer.time_fill(started);
+        }
         if let Some(payload) = panic {
             call.send(Reply::Panic(payload));
             call.settle(Verdict::Failed(P::lost()));
         }
     };
-    let task = lineage.scope(task).in_current_span().boxed();
+    let task = lineage.scope(task).instrument(span.or_current()).boxed();
     match &engine.settings.carry {
         Some(carry) => carry(task),
         None => task,
     }
+}
+
+/// Asks the fleet before a refresh, and returns whether the origin is to be called now.
+async fn ready_refresh<P: Protocol>(seat: &mut Seat<P>) -> bool {
+    let engine = seat.engine.clone();
+    let must_call = !seat.must_consult()
+        || tokio::select! {
+            must_call = seat.consult() => must_call,
+            () = engine.background.cancelled() => false,
+        };
+    match must_call.then(|| engine.try_admit(&seat.flight.key)) {
+        Some(Some(pass)) => seat.start(pass),
+        Some(None) => seat.put_off(),
+        None => {}
+    }
+    seat.pass.is_some()
 }
 
 struct Supervisor<P: Protocol> {

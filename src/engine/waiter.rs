@@ -1,5 +1,7 @@
 use std::sync::Arc;
 
+use tracing::Span;
+
 use super::call::Seat;
 use super::flight::Flight;
 use super::{Engine, Protocol};
@@ -16,6 +18,7 @@ impl<'a, P: Protocol> Waiter<'a, P> {
         flight.attend(|state| {
             state.waiters += 1;
             state.demand += demand;
+            engine.observer().note_herd(state.demand);
         });
         Self { engine, flight, demand }
     }
@@ -31,11 +34,17 @@ impl<'a, P: Protocol> Waiter<'a, P> {
 
 impl<P: Protocol> Drop for Waiter<'_, P> {
     fn drop(&mut self) {
-        let is_spent = self.flight.attend(|state| {
+        let (is_spent, span) = self.flight.attend(|state| {
             state.waiters -= 1;
             state.demand -= self.demand;
-            state.is_spent()
+            (state.is_spent(), state.span.clone())
         });
+        if !span.is_disabled() {
+            Span::current().follows_from(&span);
+        }
+        if self.engine.fleet.is_some() {
+            self.flight.release_lease(None);
+        }
         if is_spent {
             self.engine.write().unlist_if_spent(&self.flight);
         }

@@ -6,19 +6,18 @@ mod options;
 mod service;
 mod wire;
 
-use std::hash::{BuildHasher, RandomState};
-
 use http::{HeaderMap, Response, StatusCode, request, response};
+use sha2::{Digest, Sha256};
 use tonic::Code;
 
 use self::methods::{MethodName, Methods};
 pub use self::options::GrpcMethod;
-use crate::engine::{Label, Lifetimes, Purge};
+use crate::Reason;
+use crate::engine::{Label, Lifetimes, Purge, field};
 use crate::http::bypass::Bypass;
 use crate::http::content::ReadsContent;
 use crate::http::dialect::{Conclusion, Dialect};
 use crate::http::response::Stored;
-use crate::http::status::Reason;
 use crate::http::{Http, Rules};
 use crate::layer::Guard;
 use crate::{ConfigError, InvalidateError, Invalidation, Shed, StampedeGuardLayer};
@@ -30,7 +29,7 @@ pub type Grpc = Http<Unary>;
 #[derive(Default)]
 pub struct Unary {
     methods: Methods,
-    hasher: RandomState,
+    has_one_backend: bool,
 }
 
 impl Dialect for Unary {
@@ -42,7 +41,7 @@ impl Dialect for Unary {
 
     fn labels(&self, _: &Rules, request: &request::Parts, content: &[u8]) -> Vec<Label> {
         let message = wire::only_message(content).filter(|message| !message.is_compressed);
-        let label = |method| self.message_label(&method, message.map(|message| message.bytes));
+        let label = |method| Self::message_label(&method, message.map(|message| message.bytes));
         MethodName::of_path(request.uri.path()).map(label).into_iter().collect()
     }
 
@@ -124,19 +123,17 @@ impl ReadsContent for Unary {
 
 impl Unary {
     /// `None` stands for every compressed message, since we do not read those.
-    fn message_label(&self, method: &MethodName, message: Option<&[u8]>) -> Label {
-        let digest = message.map(|message| self.hasher.hash_one(message).to_be_bytes());
-        [&method.label()[..], &[digest.is_some().into()], &digest.unwrap_or_default()]
-            .concat()
-            .into()
+    fn message_label(method: &MethodName, message: Option<&[u8]>) -> Label {
+        let digest = message.map(Sha256::digest);
+        method.label().into_iter().chain(field(digest.into_iter().flatten())).chain([0]).collect()
     }
 
     fn guarded(&self, method: &str) -> Result<MethodName, InvalidateError> {
-        let name = MethodName::parse(method).map_err(InvalidateError)?;
+        let name = MethodName::parse(method).map_err(InvalidateError::invalid)?;
         let is_guarded = self.methods.get(&name).is_some();
         is_guarded
             .then_some(name)
-            .ok_or_else(|| InvalidateError(format!("{method:?} is not a guarded method")))
+            .ok_or_else(|| InvalidateError::invalid(format!("{method:?} is not a guarded method")))
     }
 }
 
@@ -160,7 +157,7 @@ impl StampedeGuardLayer<Grpc> {
         let unary = &self.0.engine.protocol.dialect;
         let purges = |method| {
             [Some(message.as_ref()), None]
-                .map(|message| Purge::Labels(unary.message_label(&method, message)))
+                .map(|message| Purge::Labels(Unary::message_label(&method, message)))
         };
         self.invalidation(unary.guarded(method.as_ref()).map(purges))
     }

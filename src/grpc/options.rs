@@ -72,6 +72,13 @@ impl Builder<Grpc> {
         self.describe("check_against", descriptors.as_ref())
     }
 
+    /// Declares that every channel that this guard wraps leads to the same backend, so that they
+    /// share entries. Without it, a client's entries are not shared across a fleet either.
+    pub fn one_backend(mut self) -> Self {
+        self.target.dialect.has_one_backend = true;
+        self
+    }
+
     fn add(mut self, option: &'static str, method: &str, adjustment: Option<Adjustment>) -> Self {
         if let Err(problem) = self.target.dialect.methods.add(method, adjustment) {
             self.reject(option, problem);

@@ -19,7 +19,7 @@ use crate::http::bypass::Bypass;
 use crate::http::content::{ReadsContent, WithContent};
 use crate::http::fill::Filling;
 use crate::http::request::Target;
-use crate::{GuardBody, ResponseFuture, StampedeGuard};
+use crate::{GuardBody, ResponseFuture, StampedeGuard, future};
 
 impl<S, In, Out> Service<Request<In>> for StampedeGuard<S, Grpc>
 where
@@ -44,12 +44,7 @@ where
             Ok(admitted) => admitted,
             Err(bypass) => {
                 let request = Request::from_parts(head, TonicBody::new(body));
-                return ResponseFuture::bypass(
-                    &self.guard.engine,
-                    &mut self.inner,
-                    request,
-                    bypass,
-                );
+                return future::bypass(&self.guard.engine, &mut self.inner, request, bypass);
             }
         };
         // The shared call has no deadline, so each caller's is kept here.
@@ -80,11 +75,15 @@ impl<S> StampedeGuard<S, Grpc> {
             .ok_or(Bypass::UNTOUCHED)?;
         let lifetimes = method.lifetimes.unwrap_or(guard.lifetimes);
         if Filling::lets_through(&request.extensions, guard.engine.id(), &lifetimes) {
-            return Err(Bypass::UNTOUCHED);
+            return Err(Bypass::SECOND_TIME);
         }
         // A channel sets the host itself, later, so only the service that it is tells backends apart.
         let is_client = is_from_generated_client(request) || Target::of(request).host.is_empty();
-        let admitted = WithContent::admit(guard, request, if is_client { self.id } else { 0 });
+        let admitted = WithContent::admit(
+            guard,
+            request,
+            if is_client && !guard.engine.protocol.dialect.has_one_backend { self.id } else { 0 },
+        );
         Ok((admitted.map_err(|reason| Unary::bypass(guard, reason, request))?, lifetimes))
     }
 }

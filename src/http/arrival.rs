@@ -15,10 +15,10 @@ use super::body::{Allowance, Collected, Pump, declared_length};
 use super::dialect::{Conclusion, Dialect};
 use super::fill::Asked;
 use super::request::host_of;
-use super::response::{Exchange, Failure, Judgement, Sharing, Stored, tailor};
-use super::status::{Reason, Status};
+use super::response::{Exchange, Failure, Judgement, MOST_HEADERS, Sharing, Stored, tailor};
 use super::{GuardBody, Http, Rules};
 use crate::engine::{Call, Lifetime, Protocol, Shareable, Verdict};
+use crate::{CacheStatus, Reason};
 
 type HttpCall<D, B, E> = Call<Http<D>, Result<Response<GuardBody<B>>, E>>;
 
@@ -52,6 +52,7 @@ impl<'a, D: Dialect, B: Body<Data = Bytes, Error: Into<BoxError>>, E> Arrival<'a
             host: host_of(&self.asked.uri, self.asked.headers.get(HOST)),
             is_authorized: self.asked.admitted.is_authorized,
             delay: self.call.started().elapsed(),
+            fleet_time: self.call.engine().fleet_time(),
             has_fallback: self.call.has_fallback(),
         };
         let judgement = self.rules().judge(&head, &exchange);
@@ -63,7 +64,7 @@ impl<'a, D: Dialect, B: Body<Data = Bytes, Error: Into<BoxError>>, E> Arrival<'a
         let verdict = match judgement {
             Judgement::Shareable(sharing) | Judgement::Failure(Some(sharing)) if fits => {
                 let stored =
-                    Stored::new(&head, &sharing.private_headers, self.rules().cache_status);
+                    Stored::new(&head, &sharing.private_headers, self.rules().reporting.header);
                 let allowance = Allowance { limit, free: 0, charge: self.call.engine().charge() };
                 let (mut pump, live) = Pump::new(body, allowance, Some(self.call.presence()));
                 self.unsent = Some(Response::from_parts(head, live));
@@ -92,6 +93,9 @@ impl<'a, D: Dialect, B: Body<Data = Bytes, Error: Into<BoxError>>, E> Arrival<'a
     ) -> Verdict<Http<D>> {
         let arrived = Instant::now();
         let (data, trailers) = match self.await_body(pump, has_length).await {
+            Collected::Whole(_, Some(trailers)) if trailers.len() > MOST_HEADERS => {
+                return Verdict::Unshareable(Reason::TooLarge);
+            }
             Collected::Whole(data, trailers) => (data, trailers),
             _ if self.is_failure => return Self::bare_failure(stored.status, &stored.headers),
             Collected::Broken => return Verdict::Failed(Http::<D>::lost()),
@@ -178,10 +182,10 @@ impl<'a, D: Dialect, B: Body<Data = Bytes, Error: Into<BoxError>>, E> Arrival<'a
     }
 
     /// Settles the call, and returns what its leader is to be told.
-    fn settle(&mut self, verdict: Verdict<Http<D>>) -> Status {
+    fn settle(&mut self, verdict: Verdict<Http<D>>) -> CacheStatus {
         let unshared = match verdict {
             Verdict::Unshareable(reason) | Verdict::Rejected(reason) => {
-                Some(Status::Unshared(reason))
+                Some(CacheStatus::NotShared(reason))
             }
             Verdict::Failed(_) | Verdict::Shareable(_) => None,
         };
@@ -190,19 +194,17 @@ impl<'a, D: Dialect, B: Body<Data = Bytes, Error: Into<BoxError>>, E> Arrival<'a
         unshared.unwrap_or(self.called(stored))
     }
 
-    fn called(&self, stored: bool) -> Status {
-        Status::Called { had_entry: self.call.previous().is_some(), stored }
+    fn called(&self, stored: bool) -> CacheStatus {
+        CacheStatus::Miss { had_entry: self.call.previous().is_some(), stored }
     }
 
     /// Sends the leader its response, unless it has it already.
-    fn reply(&mut self, status: Status) {
+    fn reply(&mut self, status: CacheStatus) {
         let Some(mut response) = self.unsent.take() else { return };
         if !self.call.is_probe() {
             tailor(&mut response, self.asked.admitted, &self.asked.headers);
         }
-        if let Some(status) = self.rules().report(status) {
-            status.append_to(response.headers_mut());
-        }
+        self.rules().reporting.report(status, &mut response);
         self.call.reply(Ok(response), self.is_failure);
     }
 }

@@ -14,10 +14,10 @@ use super::content::{ReadsContent, WithContent};
 use super::dialect::{Dialect, Web};
 use super::fill::Filling;
 use super::request::{PathPattern, Target};
-use super::status::Reason;
 use super::{GuardBody, Http};
+use crate::Reason;
 use crate::layer::Guard;
-use crate::{Builder, ResponseFuture, StampedeGuard};
+use crate::{Builder, ResponseFuture, StampedeGuard, future};
 
 type IsRead = Box<dyn Fn(&[u8]) -> bool + Send + Sync>;
 
@@ -35,7 +35,10 @@ impl Builder<Http> {
     ///
     /// The inner service then gets requests with a [`GuardBody`], as any axum route can.
     pub fn key_on_body(self) -> Builder<BodyKeyed> {
-        self.map(|http| Http { rules: http.rules, dialect: Bodies { posts: Vec::new() } })
+        self.map("key_on_body", |http| Http {
+            rules: http.rules,
+            dialect: Bodies { posts: Vec::new() },
+        })
     }
 }
 
@@ -118,7 +121,7 @@ where
             }
             Err(reason) => {
                 let bypass = Bodies::bypass(&self.guard, reason, &head);
-                ResponseFuture::bypass(
+                future::bypass(
                     engine,
                     &mut self.inner,
                     Request::from_parts(head, GuardBody::inner(body)),

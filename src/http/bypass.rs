@@ -2,38 +2,44 @@
 
 use std::fmt;
 
+use futures_util::future::BoxFuture;
 use http::Response;
 use http::request::Parts;
 
 use super::dialect::Dialect;
 use super::invalidate::Write;
-use super::status::{Reason, Status};
-use super::{GuardBody, Http, Rules};
-use crate::Shed;
+use super::status::Reporting;
+use super::{CacheStatus, GuardBody, Http, Rules};
 use crate::future::Finish;
 use crate::layer::Guard;
+use crate::{Reason, Shed};
 
 pub struct Bypass<D: Dialect> {
-    /// `None` for a request that is none of the guard's business.
-    status: Option<Status>,
-    is_reported: bool,
+    /// `None` for a request that has been through the guard already.
+    status: Option<CacheStatus>,
+    reporting: Reporting,
     write: Option<Box<Write<D>>>,
+    aftermath: Option<BoxFuture<'static, ()>>,
 }
 
 impl<D: Dialect> Bypass<D> {
-    /// Leaves the response as it is.
-    pub(crate) const UNTOUCHED: Self = Self { status: None, is_reported: false, write: None };
+    pub(crate) const SECOND_TIME: Self = Self::new(None, Reporting::SILENT);
+
+    /// For a request whose response is to be left as it is.
+    #[cfg(feature = "grpc")]
+    pub(crate) const UNTOUCHED: Self =
+        Self::new(Some(CacheStatus::Bypassed(Reason::Method)), Reporting::SILENT);
 
     #[inline]
-    pub(crate) fn reporting(rules: &Rules, status: Status) -> Self {
-        Self { status: Some(status), is_reported: rules.cache_status, write: None }
+    pub(super) const fn new(status: Option<CacheStatus>, reporting: Reporting) -> Self {
+        Self { status, reporting, write: None, aftermath: None }
     }
 
     /// For a request that only reads.
     #[inline]
     pub(crate) fn of_read(rules: &Rules, reason: Reason, request: &Parts) -> Self {
         rules.advice.note_bypass(reason, &request.headers, &rules.headers);
-        Self::reporting(rules, Status::Bypassed(reason))
+        Self::new(Some(CacheStatus::Bypassed(reason)), rules.reporting)
     }
 
     /// For a request that writes if its method is unsafe.
@@ -54,32 +60,36 @@ impl<D: Dialect, B, E> Finish<Result<Response<B>, E>> for Bypass<D> {
     fn finish(&mut self, result: Result<Response<B>, E>) -> Self::Output {
         let mut response = result?;
         if let Some(write) = self.write.take() {
-            write.invalidate(response.status(), response.headers());
+            self.aftermath = write.invalidate(response.status(), response.headers());
         }
-        if let Some(status) = self.status.filter(|_| self.is_reported) {
-            status.append_to(response.headers_mut());
+        if let Some(status) = self.status {
+            self.reporting.report(status, &mut response);
         }
         Ok(response.map(GuardBody::inner))
     }
 
-    fn shed(&mut self, shed: Shed) -> Self::Output {
-        Ok(refusal::<D, B>(shed, self.is_reported))
+    fn may_purge(&self) -> bool {
+        self.write.is_some()
     }
 
-    fn reason(&self) -> Option<&'static str> {
-        match self.status? {
-            Status::Bypassed(reason) | Status::Unshared(reason) => Some(reason.name()),
-            _ => None,
-        }
+    fn aftermath(&mut self) -> Option<BoxFuture<'static, ()>> {
+        self.aftermath.take()
+    }
+
+    fn shed(&mut self, shed: Shed) -> Self::Output {
+        Ok(refusal::<D, B>(shed, self.reporting))
+    }
+
+    #[inline]
+    fn reason(&self) -> Option<Reason> {
+        if let Some(CacheStatus::Bypassed(reason)) = self.status { Some(reason) } else { None }
     }
 }
 
 /// The response to a request that was shed.
-pub(super) fn refusal<D: Dialect, B>(shed: Shed, is_reported: bool) -> Response<GuardBody<B>> {
+pub(super) fn refusal<D: Dialect, B>(shed: Shed, reporting: Reporting) -> Response<GuardBody<B>> {
     let mut response = D::refuse(shed).map(|()| GuardBody::default());
-    if is_reported {
-        Status::Shed { is_circuit_open: shed.is_circuit_open() }.append_to(response.headers_mut());
-    }
+    reporting.report(CacheStatus::from_shed(shed), &mut response);
     response
 }
 

@@ -19,11 +19,11 @@ use super::bypass::Bypass;
 use super::dialect::Dialect;
 use super::request::{Admitted, KeyBuffer};
 use super::service::hit;
-use super::status::Reason;
 use super::visitor::Visitor;
 use super::{GuardBody, Http};
-use crate::ResponseFuture;
+use crate::Reason;
 use crate::engine::Lifetimes;
+use crate::future;
 use crate::layer::Guard;
 
 /// Bodies this small are not charged, so that hits go on while the memory budget is spent.
@@ -103,19 +103,13 @@ impl<D: ReadsContent> WithContent<D> {
         match content {
             Ok(content) => {
                 admitted.content_length = content.len();
-                key.extend_from_slice(&content.len().to_be_bytes());
+                key.extend_from_slice(&(content.len() as u64).to_be_bytes());
                 key.extend_from_slice(&content);
             }
             Err(reason) => {
                 let bypass = D::bypass(&guard, reason, &head);
                 let request = Request::from_parts(head, wrap(body));
-                return Box::pin(ResponseFuture::bypass(
-                    &guard.engine,
-                    &mut inner,
-                    request,
-                    bypass,
-                ))
-                .await;
+                return Box::pin(future::bypass(&guard.engine, &mut inner, request, bypass)).await;
             }
         }
         if let Some(response) = hit(&guard.engine, &mut key, admitted, &head.headers) {

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use http::header::{CONTENT_LOCATION, LOCATION};
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, Uri};
@@ -42,7 +44,7 @@ impl<D: Web> StampedeGuardLayer<Http<D>> {
                 let host = uri.authority().map(|authority| authority.as_str().as_bytes());
                 Ok([Purge::Labels(self.0.engine.protocol.rules.target.uri_label(&uri, host))])
             }
-            None => Err(InvalidateError(format!(
+            None => Err(InvalidateError::invalid(format!(
                 "{url:?} is not a URL that starts with a scheme or with `/`"
             ))),
         };
@@ -78,7 +80,7 @@ fn label_of(path: &str) -> Result<Vec<u8>, InvalidateError> {
     } else {
         return Ok(path_label(path.as_bytes()));
     };
-    Err(InvalidateError(format!("the path {path:?} {problem}")))
+    Err(InvalidateError::invalid(format!("the path {path:?} {problem}")))
 }
 
 fn escape(url: &[u8]) -> String {
@@ -100,24 +102,29 @@ impl<D: Dialect> Write<D> {
         Self { engine: engine.clone(), labels, uri: target.uri.clone(), host: target.host.to_vec() }
     }
 
-    /// Invalidates what the response shows to have changed.
-    pub fn invalidate(self, status: StatusCode, response: &HeaderMap) {
-        let purge = |purge| self.engine.purge(&purge, Severity::Remove);
+    /// Invalidates what the response shows to have changed. With a fleet, the future ends when
+    /// that is done there too, or has been put off.
+    pub fn invalidate(
+        mut self,
+        status: StatusCode,
+        response: &HeaderMap,
+    ) -> Option<BoxFuture<'static, ()>> {
+        let mut purges = Vec::new();
         if status.is_success() || status.is_redirection() {
+            let own = std::mem::take(&mut self.labels);
             let locations =
                 [LOCATION, CONTENT_LOCATION].into_iter().flat_map(|name| response.get_all(name));
             let locations = locations.filter_map(|location| self.label_on_same_host(location));
-            self.labels.iter().cloned().chain(locations).map(Purge::Labels).for_each(purge);
+            purges.extend(own.into_iter().chain(locations).map(Purge::Labels));
         }
         match groups(response, CACHE_GROUP_INVALIDATION) {
-            Some(groups) => groups
-                .iter()
-                .map(|group| Purge::Tags(group_label(group, &self.host)))
-                .for_each(purge),
+            Some(groups) => purges
+                .extend(groups.iter().map(|group| Purge::Tags(group_label(group, &self.host)))),
             None => tracing::warn!(
                 "ignored a Cache-Group-Invalidation header that is not a list of strings"
             ),
         }
+        Some(self.engine.purge_everywhere(&purges, Severity::Remove)?.map(drop).boxed())
     }
 
     fn label_on_same_host(&self, location: &HeaderValue) -> Option<Label> {

@@ -15,10 +15,12 @@ pub(crate) mod dialect;
 pub(crate) mod fill;
 mod invalidate;
 mod options;
+#[cfg(feature = "redis")]
+mod portable;
 pub(crate) mod request;
 pub(crate) mod response;
 mod service;
-pub(crate) mod status;
+mod status;
 mod syntax;
 mod visitor;
 
@@ -35,7 +37,8 @@ use self::dialect::{Dialect, Plain};
 use self::request::{HeaderRules, Scope, TargetRules};
 use self::response::{Failure, Stored, Vary};
 pub use self::response::{Share, Tags};
-use self::status::{Reason, Status};
+pub use self::status::CacheStatus;
+use self::status::Reporting;
 use crate::ConfigError;
 use crate::builder::{Configure, DEFAULT_BYTES};
 use crate::engine::{Capacity, Lifetimes, Protocol};
@@ -61,7 +64,7 @@ pub struct Rules {
     max_body: Option<usize>,
     max_request_body: usize,
     stream_after: Duration,
-    cache_status: bool,
+    reporting: Reporting,
     advice: Advice,
 }
 
@@ -76,18 +79,10 @@ impl<D> Http<D> {
             max_body: None,
             max_request_body: 1 << 20,
             stream_after: Duration::from_millis(500),
-            cache_status: true,
+            reporting: Reporting { header: true, extension: false },
             advice: Advice::default(),
         };
         Self { rules, dialect }
-    }
-}
-
-impl Rules {
-    /// `status`, if it is to be reported.
-    #[inline]
-    fn report(&self, status: Status) -> Option<Status> {
-        self.cache_status.then_some(status)
     }
 }
 
@@ -95,7 +90,6 @@ impl<D: Dialect> Protocol for Http<D> {
     type Key = Arc<[u8]>;
     type Value = Stored;
     type Split = Vary;
-    type Reason = Reason;
     type Failure = Failure;
 
     fn lost() -> Failure {
@@ -104,10 +98,6 @@ impl<D: Dialect> Protocol for Http<D> {
 
     fn blames_origin(failure: &Failure) -> bool {
         !D::is_rate_limit(&failure.summary)
-    }
-
-    fn describe(reason: Reason) -> &'static str {
-        reason.name()
     }
 }
 

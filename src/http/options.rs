@@ -84,9 +84,17 @@ impl<D: Dialect> Builder<Http<D>> {
         self
     }
 
-    /// Whether responses get a `Cache-Status` header (RFC 9211). They do by default.
-    pub fn cache_status(mut self, enabled: bool) -> Self {
-        self.target.rules.cache_status = enabled;
+    /// Leaves out the `Cache-Status` header (RFC 9211), so that clients do not see it. Responses
+    /// then carry a [`CacheStatus`](crate::CacheStatus) extension instead.
+    pub fn without_status_header(mut self) -> Self {
+        self.target.rules.reporting.header = false;
+        self.status_extension()
+    }
+
+    /// Gives every response a [`CacheStatus`](crate::CacheStatus) extension, which costs a hit three
+    /// allocations. [`CacheStatus::of`](crate::CacheStatus::of) works without it.
+    pub fn status_extension(mut self) -> Self {
+        self.target.rules.reporting.extension = true;
         self
     }
 

@@ -15,9 +15,9 @@ use super::fill::Filling;
 use super::request::{Admitted, KeyBuffer};
 use super::response::tailor;
 use super::visitor::Visitor;
-use super::{GuardBody, Http};
+use super::{CacheStatus, GuardBody, Http};
 use crate::engine::Engine;
-use crate::{ResponseFuture, StampedeGuard, StampedeGuardLayer};
+use crate::{ResponseFuture, StampedeGuard, StampedeGuardLayer, future};
 
 impl<S, D: Dialect> Layer<S> for StampedeGuardLayer<Http<D>> {
     type Service = StampedeGuard<S, Http<D>>;
@@ -68,7 +68,7 @@ impl<S, D: Dialect> StampedeGuard<S, Http<D>> {
     {
         let Self { inner, guard, .. } = self;
         if Filling::lets_through(request.extensions(), guard.engine.id(), &guard.lifetimes) {
-            return ResponseFuture::bypass(&guard.engine, inner, request, Bypass::UNTOUCHED);
+            return future::bypass(&guard.engine, inner, request, Bypass::SECOND_TIME);
         }
         let (head, body) = request.into_parts();
         let mut key = KeyBuffer::take();
@@ -76,7 +76,7 @@ impl<S, D: Dialect> StampedeGuard<S, Http<D>> {
             Ok(admitted) => admitted,
             Err(reason) => {
                 let bypass = Bypass::of_any(guard, reason, &head);
-                return ResponseFuture::bypass(
+                return future::bypass(
                     &guard.engine,
                     inner,
                     Request::from_parts(head, body),
@@ -114,7 +114,10 @@ where
         },
     );
     match &mut hit {
-        Some(response) => tailor(response, admitted, request),
+        Some(response) => {
+            tailor(response, admitted, request);
+            engine.protocol.rules.reporting.extend(CacheStatus::Hit, response);
+        }
         None => key.truncate(length),
     }
     hit

@@ -1,115 +1,145 @@
-//! `Cache-Status` (RFC 9211): what the guard did with a request, and why.
+//! What the guard did with a request, and why: as a type, and as `Cache-Status` (RFC 9211).
 
 use http::header::CACHE_STATUS;
-use http::{HeaderMap, HeaderValue};
+use http::{HeaderValue, Response};
 
 use crate::engine::Source;
+use crate::observe::with_reasons;
+use crate::{Reason, Shed};
+
+/// What an HTTP or gRPC guard did with a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CacheStatus {
+    /// A fresh entry answered it.
+    Hit,
+    /// A stale entry answered it, and is to be refreshed.
+    Stale,
+    /// A stale entry answered it, in place of a failure or of a call that could not go.
+    StaleOnError,
+    /// What another node had fetched answered it.
+    SharedTier,
+    /// It shared the result of another request's call.
+    Collapsed,
+    /// It made its own call.
+    #[non_exhaustive]
+    Miss {
+        /// Whether the call was to replace an entry.
+        had_entry: bool,
+        /// Whether the response was stored by the time that its headers left.
+        stored: bool,
+    },
+    /// It made its own call, whose response is not for others.
+    NotShared(Reason),
+    /// It went round the guard.
+    Bypassed(Reason),
+    /// The origin budget turned it away.
+    Shed,
+    /// The circuit breaker turned it away.
+    CircuitOpen,
+}
 
 /// Checked and laid out at compile time, so that reporting allocates nothing.
-macro_rules! status {
+macro_rules! value {
     ($($part:expr),+) => {
         const { HeaderValue::from_static(concat!("stampede; ", $($part),+)) }
     };
 }
 
-macro_rules! reasons {
-    ($($reason:ident => $detail:literal,)+) => {
-        /// Why a request bypassed the guard, or its response was not shared.
-        #[derive(Clone, Copy, Debug, PartialEq)]
-        pub enum Reason {
-            $($reason,)+
-        }
+impl CacheStatus {
+    /// What the outermost guard says of `response`, by its extension or else its header.
+    pub fn of<B>(response: &Response<B>) -> Option<Self> {
+        let from_header = || {
+            let reported = response.headers().get_all(CACHE_STATUS).iter().next_back()?;
+            Self::all().find(|status| status.value() == reported)
+        };
+        response.extensions().get().copied().or_else(from_header)
+    }
 
-        impl Reason {
-            pub(crate) fn name(self) -> &'static str {
-                match self {
-                    $(Self::$reason => $detail,)+
-                }
-            }
-
-            fn bypassed(self) -> HeaderValue {
-                match self {
-                    $(Self::$reason => status!("fwd=bypass; detail=", $detail),)+
-                }
-            }
-
-            fn unshared(self) -> HeaderValue {
-                match self {
-                    $(Self::$reason => status!("fwd=miss; detail=", $detail),)+
-                }
-            }
-        }
-    };
-}
-
-reasons! {
-    // Requests.
-    Method => "method",
-    RequestBody => "request-body",
-    Authorization => "authorization",
-    Cookie => "cookie",
-    Upgrade => "upgrade",
-    Precondition => "precondition",
-    AmbiguousHost => "ambiguous-host",
-    Skipped => "skipped",
-    KeyTooLong => "key-too-long",
-    // Responses.
-    Status => "status",
-    SetCookie => "set-cookie",
-    Private => "private",
-    NoStore => "no-store",
-    NoCache => "no-cache",
-    InvalidCacheControl => "invalid-cache-control",
-    InvalidCacheGroups => "invalid-cache-groups",
-    Vary => "vary",
-    Nonce => "csp-nonce",
-    Stream => "stream",
-    TooLarge => "too-large",
-    OutOfMemory => "out-of-memory",
-}
-
-#[derive(Clone, Copy)]
-pub(crate) enum Status {
-    Shared(Source),
-    /// The request's own call. `had_entry` if it was to replace one.
-    Called {
-        had_entry: bool,
-        stored: bool,
-    },
-    /// The request's own call, whose response nobody else gets.
-    Unshared(Reason),
-    Bypassed(Reason),
-    Shed {
-        is_circuit_open: bool,
-    },
-}
-
-impl Status {
-    pub const HIT: Self = Self::Shared(Source::Fresh);
+    fn all() -> impl Iterator<Item = Self> {
+        let misses = [false, true]
+            .into_iter()
+            .flat_map(|had_entry| [false, true].map(|stored| Self::Miss { had_entry, stored }));
+        let with_reasons = Reason::ALL
+            .iter()
+            .flat_map(|&reason| [Self::NotShared(reason), Self::Bypassed(reason)]);
+        let others = [
+            Self::Hit,
+            Self::Stale,
+            Self::StaleOnError,
+            Self::SharedTier,
+            Self::Collapsed,
+            Self::Shed,
+            Self::CircuitOpen,
+        ];
+        others.into_iter().chain(misses).chain(with_reasons)
+    }
 
     #[inline]
-    pub fn value(self) -> HeaderValue {
-        match self {
-            Self::Shared(Source::Fresh) => status!("hit"),
-            Self::Shared(Source::Stale) => status!("hit; detail=stale"),
-            Self::Shared(Source::Fallback) => status!("hit; detail=stale-if-error"),
-            Self::Shared(Source::Collapsed) => status!("fwd=miss; collapsed"),
-            Self::Called { had_entry: false, stored: false } => status!("fwd=miss"),
-            Self::Called { had_entry: false, stored: true } => status!("fwd=miss; stored"),
-            Self::Called { had_entry: true, stored: false } => status!("fwd=stale"),
-            Self::Called { had_entry: true, stored: true } => status!("fwd=stale; stored"),
-            Self::Unshared(reason) => reason.unshared(),
-            Self::Shed { is_circuit_open: true } => status!("detail=circuit-open"),
-            Self::Shed { is_circuit_open: false } => status!("detail=shed"),
-            Self::Bypassed(Reason::Method) => status!("fwd=method"),
-            Self::Bypassed(reason) => reason.bypassed(),
+    pub(super) fn value(self) -> HeaderValue {
+        macro_rules! values {
+            ($($reason:ident => $name:literal: $doc:literal,)+) => {
+                match self {
+                    Self::Hit => value!("hit"),
+                    Self::Stale => value!("hit; detail=stale"),
+                    Self::StaleOnError => value!("hit; detail=stale-if-error"),
+                    Self::SharedTier => value!("hit; detail=shared-tier"),
+                    Self::Collapsed => value!("fwd=miss; collapsed"),
+                    Self::Miss { had_entry: false, stored: false } => value!("fwd=miss"),
+                    Self::Miss { had_entry: false, stored: true } => value!("fwd=miss; stored"),
+                    Self::Miss { had_entry: true, stored: false } => value!("fwd=stale"),
+                    Self::Miss { had_entry: true, stored: true } => value!("fwd=stale; stored"),
+                    Self::Shed => value!("detail=shed"),
+                    Self::CircuitOpen => value!("detail=circuit-open"),
+                    Self::Bypassed(reason) if reason == Reason::Method => value!("fwd=method"),
+                    $(Self::Bypassed(Reason::$reason) => value!("fwd=bypass; detail=", $name),)+
+                    $(Self::NotShared(Reason::$reason) => value!("fwd=miss; detail=", $name),)+
+                }
+            };
+        }
+        with_reasons!(values)
+    }
+
+    pub(super) fn from_source(source: Source) -> Self {
+        match source {
+            Source::Fresh => Self::Hit,
+            Source::Stale => Self::Stale,
+            Source::Fallback => Self::StaleOnError,
+            Source::Fleet => Self::SharedTier,
+            Source::Collapsed => Self::Collapsed,
         }
     }
 
-    /// Adds this after the reports of any caches nearer the origin.
+    pub(super) fn from_shed(shed: Shed) -> Self {
+        if shed.is_circuit_open() { Self::CircuitOpen } else { Self::Shed }
+    }
+}
+
+/// The ways in which responses tell their status.
+#[derive(Clone, Copy)]
+pub(crate) struct Reporting {
+    pub header: bool,
+    pub extension: bool,
+}
+
+impl Reporting {
+    pub const SILENT: Self = Self { header: false, extension: false };
+
+    /// The header goes after those of any caches nearer the origin.
     #[inline]
-    pub fn append_to(self, headers: &mut HeaderMap) {
-        // A full map loses only the report.
-        let _ = headers.try_append(CACHE_STATUS, self.value());
+    pub fn report<B>(self, status: CacheStatus, response: &mut Response<B>) {
+        if self.header {
+            // A full map loses only the report.
+            _ = response.headers_mut().try_append(CACHE_STATUS, status.value());
+        }
+        self.extend(status, response);
+    }
+
+    /// For a response that has the header already.
+    #[inline]
+    pub fn extend<B>(self, status: CacheStatus, response: &mut Response<B>) {
+        if self.extension {
+            response.extensions_mut().insert(status);
+        }
     }
 }

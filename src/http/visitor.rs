@@ -15,11 +15,11 @@ use super::dialect::Dialect;
 use super::fill::{Asked, Outbound};
 use super::request::{Admitted, Target};
 use super::response::{Directives, Stored, Vary, tailor};
-use super::status::{Reason, Status};
 use super::{GuardBody, Http};
-use crate::engine::{Alone, Caller, Fate, Label, Lifetimes, Protocol, Served, Source};
+use crate::engine::{Alone, Caller, Fate, Label, Lifetimes, Protocol, Served};
 use crate::future::call_alone;
 use crate::layer::Guard;
+use crate::{CacheStatus, Reason};
 
 pub(super) struct Visitor<D: Dialect, S, In> {
     guard: Arc<Guard<Http<D>>>,
@@ -82,31 +82,29 @@ where
         if let (Some(errand), Held::Unsent(_, head, _)) = (guard.engine.errand(), &self.request) {
             if Target::of(head).host.is_empty() && D::needs_host(head) {
                 errand.end(Fate::NoHost);
-                return Ok(Http::<D>::lost().replay(&self.key, &head.headers, None));
+                return Ok(Http::<D>::lost().replay(&self.key, &head.headers, rules.reporting));
             }
             rules.advice.warmed.note_errand(head, self.content(), &rules.headers);
         }
         let mut response = match guard.engine.serve(&mut self, &lifetimes).await {
             Served::Own(result) => return result,
-            Served::Shared(found) => {
-                found.entry.value.replay_as(Status::Shared(found.source), found.age)
-            }
-            Served::Failed(failure) => failure.replay(
-                &self.key,
-                self.headers(),
-                rules.report(Status::Shared(Source::Collapsed)),
+            Served::Shared(found) => found.entry.value.replay_as(
+                CacheStatus::from_source(found.source),
+                rules.reporting,
+                found.age,
             ),
-            Served::Shed(shed) => return Ok(refusal::<D, Out>(shed, rules.cache_status)),
+            Served::Failed(failure) => failure.replay(&self.key, self.headers(), rules.reporting),
+            Served::Shed(shed) => return Ok(refusal::<D, Out>(shed, rules.reporting)),
             Served::Alone(why) => {
-                let bypass = match why {
-                    Alone::Unshareable(reason) => {
-                        Bypass::reporting(rules, Status::Unshared(reason))
-                    }
-                    Alone::Unmatched => Bypass::reporting(rules, Status::Unshared(Reason::Vary)),
-                    Alone::Reentered => Bypass::<D>::UNTOUCHED,
+                let status = match why {
+                    Alone::Unshareable(reason) => Some(CacheStatus::NotShared(reason)),
+                    Alone::Unmatched => Some(CacheStatus::NotShared(Reason::Vary)),
+                    Alone::Reentered => None,
                 };
+                let bypass = Bypass::<D>::new(status, rules.reporting);
                 let (inner, request) = self.take();
-                return Box::pin(call_alone(&guard.engine, inner, request, bypass)).await;
+                return Box::pin(call_alone(&guard.engine, why.count(), inner, request, bypass))
+                    .await;
             }
         };
         tailor(&mut response, self.admitted, self.headers());

@@ -1,5 +1,7 @@
 //! The protocol for any service: the user says what the key is.
 
+#[cfg(feature = "redis")]
+mod portable;
 mod service;
 
 use std::convert::Infallible;
@@ -7,6 +9,7 @@ use std::fmt;
 use std::hash::Hash;
 use std::time::Duration;
 
+use crate::Reason;
 use crate::builder::{Configure, DEFAULT_BYTES};
 use crate::engine::{
     Capacity, Label, Lifetime, Lifetimes, Protocol, Purge, Shareable, Terms, Verdict, tag_label,
@@ -101,14 +104,20 @@ impl<Req, K, V> Builder<Keyed<Req, K, V>> {
     }
 }
 
+impl<Req, K, V> Keyed<Req, K, V> {
+    fn heap_size(&self, value: &V) -> usize {
+        self.weigher.as_ref().map_or(0, |weigh| weigh(value))
+    }
+}
+
 impl<Req, K, V: Clone> Keyed<Req, K, V>
 where
-    Self: Protocol<Value = V, Reason = ()>,
+    Self: Protocol<Value = V>,
 {
     fn judge(&self, key: &K, value: &V) -> Verdict<Self> {
         let passes = |test: &Option<Rule<V, bool>>| test.as_ref().is_none_or(|test| test(value));
         if !passes(&self.share_if) {
-            return Verdict::Unshareable(());
+            return Verdict::Unshareable(Reason::Private);
         }
         let lifetime = if passes(&self.store_if) {
             let stated = self.lifetime.as_ref().and_then(|of| of(value));
@@ -122,7 +131,7 @@ where
             terms: Terms { lifetime, ..Terms::default() },
             keep_expired: false,
             tags: self.tags.as_ref().map_or(Vec::new(), |of| of(key, value)),
-            heap_size: self.weigher.as_ref().map_or(0, |weigh| weigh(value)),
+            heap_size: self.heap_size(value),
             variant: None,
         })
     }
@@ -136,15 +145,10 @@ where
     type Key = K;
     type Value = V;
     type Split = Infallible;
-    type Reason = ();
     type Failure = Error;
 
     fn lost() -> Error {
         Error::lost()
-    }
-
-    fn describe((): ()) -> &'static str {
-        "share_if"
     }
 }
 

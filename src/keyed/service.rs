@@ -9,8 +9,9 @@ use tower_layer::Layer;
 use tower_service::Service;
 
 use super::Keyed;
+use crate::Reason;
 use crate::engine::{Call, Caller, Fill, Served, Verdict};
-use crate::future::{Finish, call_alone};
+use crate::future::{self, Finish, call_alone};
 use crate::{Error, ResponseFuture, Shed, StampedeGuard, StampedeGuardLayer};
 
 impl<S, Req: 'static, K, V> Layer<S> for StampedeGuardLayer<Keyed<Req, K, V>>
@@ -46,7 +47,7 @@ where
     fn call(&mut self, request: Req) -> Self::Future {
         let engine = &self.guard.engine;
         let Some(mut key) = (engine.protocol.key)(&request) else {
-            return ResponseFuture::bypass(engine, &mut self.inner, request, WrapError);
+            return future::bypass(engine, &mut self.inner, request, WrapError);
         };
         if let Some(value) =
             engine.hit::<K, K, V>(&mut key, |_, _| {}, |value, _| Some(value.clone()))
@@ -62,9 +63,9 @@ where
                 Served::Own(result) => result,
                 Served::Failed(error) => Err(Error::clone(&error)),
                 Served::Shed(shed) => Err(Error::shed(shed)),
-                Served::Alone(_) => {
+                Served::Alone(why) => {
                     let (inner, request) = visitor.take();
-                    call_alone(&guard.engine, inner, request, WrapError).await
+                    call_alone(&guard.engine, why.count(), inner, request, WrapError).await
                 }
             }
         })
@@ -86,8 +87,8 @@ impl<V, E: Into<BoxError>> Finish<Result<V, E>> for WrapError {
         Err(Error::shed(shed))
     }
 
-    fn reason(&self) -> Option<&'static str> {
-        Some("no-key")
+    fn reason(&self) -> Option<Reason> {
+        Some(Reason::Skipped)
     }
 }
 

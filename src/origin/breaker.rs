@@ -70,6 +70,19 @@ impl CircuitBreaker {
     }
 }
 
+/// The state of a circuit breaker.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CircuitState {
+    /// All calls go.
+    Closed,
+    /// No call goes.
+    Open,
+    /// One call is trying the origin.
+    Probing,
+    /// A growing number of calls go.
+    Ramping,
+}
+
 pub(crate) struct Breaker {
     options: CircuitBreaker,
     state: Mutex<State>,
@@ -122,6 +135,17 @@ impl Breaker {
             running: 0,
         };
         Ok(Self { options, state: Mutex::new(state) })
+    }
+
+    pub fn state(&self) -> CircuitState {
+        match lock(&self.state).circuit {
+            Circuit::Open { .. } => CircuitState::Open,
+            Circuit::Probing { .. } => CircuitState::Probing,
+            Circuit::Ramping { since } if since.elapsed() < self.options.ramp => {
+                CircuitState::Ramping
+            }
+            Circuit::Ramping { .. } | Circuit::Closed => CircuitState::Closed,
+        }
     }
 
     pub(super) fn open_for(&self) -> Duration {

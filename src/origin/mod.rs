@@ -10,7 +10,7 @@ mod queue;
 pub(crate) use background::{Background, BackgroundPermit};
 pub(crate) use backoff::Backoff;
 pub(crate) use breaker::Breaker;
-pub use breaker::CircuitBreaker;
+pub use breaker::{CircuitBreaker, CircuitState};
 pub(crate) use budget::Place;
 pub use budget::{OriginBudget, OriginBudgetBuilder};
 pub use gate::Shed;

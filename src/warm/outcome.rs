@@ -1,5 +1,6 @@
 use std::fmt;
 
+use crate::Reason;
 use crate::engine::{Fate, Protocol};
 
 /// What came of a request that was sent to fill the store.
@@ -10,11 +11,10 @@ pub enum WarmOutcome {
     Stored,
     /// The store had a fresh entry, so no call was made.
     AlreadyFresh,
-    /// It got a response that was not kept. The reason is `no-lifetime`, `invalidated`, or one of
-    /// those in `Cache-Status`, such as `set-cookie` or `status`.
-    NotStored(&'static str),
-    /// It bypassed the guard, for a reason such as `cookie`.
-    Bypassed(&'static str),
+    /// It got a response that was not kept.
+    NotStored(Reason),
+    /// It bypassed the guard.
+    Bypassed(Reason),
     /// It named no host, so no real request could have had its key. No call was made.
     NoHost,
     /// The call failed, panicked or passed `fill_timeout`.
@@ -36,8 +36,8 @@ impl WarmOutcome {
         match fate {
             Some(Fate::Stored(_)) => Self::Stored,
             Some(Fate::AlreadyFresh(_)) => Self::AlreadyFresh,
-            Some(Fate::NotStored(reason)) => Self::NotStored(reason),
-            Some(Fate::Bypassed(reason)) => Self::Bypassed(reason),
+            Some(Fate::NotStored(reason)) => Self::NotStored(*reason),
+            Some(Fate::Bypassed(reason)) => Self::Bypassed(*reason),
             Some(Fate::NoHost) => Self::NoHost,
             Some(Fate::Failed) => Self::Failed,
             Some(Fate::Shed) => Self::Shed,

@@ -121,6 +121,21 @@ async fn every_waiter_can_reach_the_inner_error() {
     outer.invalidate("key").await.unwrap();
 }
 
+fn enclosing_spans() -> Vec<&'static str> {
+    use tracing_subscriber::registry::{LookupSpan, Registry};
+    let names = |(id, dispatch): (&tracing::Id, &tracing::Dispatch)| {
+        dispatch
+            .downcast_ref::<Registry>()
+            .unwrap()
+            .span(id)
+            .unwrap()
+            .scope()
+            .map(|span| span.name())
+            .collect()
+    };
+    tracing::Span::current().with_subscriber(names).unwrap()
+}
+
 #[tokio::test(start_paused = true)]
 async fn calls_and_refreshes_run_in_their_callers_span_and_context() {
     tokio::task_local!(static USER: &'static str);
@@ -131,9 +146,7 @@ async fn calls_and_refreshes_run_in_their_callers_span_and_context() {
         let log = log.clone();
         async move {
             sleep(ms(10)).await;
-            log.lock()
-                .unwrap()
-                .push((USER.get(), tracing::Span::current().metadata().unwrap().name()));
+            log.lock().unwrap().push((USER.get(), enclosing_spans()));
             Ok(String::new())
         }
     });
@@ -147,7 +160,10 @@ async fn calls_and_refreshes_run_in_their_callers_span_and_context() {
         USER.scope(user, get(&guard, 1)).instrument(span).await.unwrap();
         sleep(secs(80)).await;
     }
-    assert_eq!(*seen.lock().unwrap(), [("ann", "first"), ("bob", "second")]);
+    assert_eq!(
+        *seen.lock().unwrap(),
+        [("ann", vec!["stampede.fill", "first"]), ("bob", vec!["stampede.fill", "second"])]
+    );
 }
 
 #[tokio::test(start_paused = true)]

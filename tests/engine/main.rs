@@ -14,5 +14,6 @@ mod scenarios;
 mod schedules;
 mod staleness;
 mod statistics;
+mod stats;
 mod threads;
 mod warming;

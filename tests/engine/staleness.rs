@@ -161,6 +161,7 @@ async fn forever_overflows_nothing(protocol: Protocol) {
         fill_timeout: Duration::MAX,
         max_background: usize::MAX,
         bytes: usize::MAX,
+        redis: None,
         budget: Some(OriginBudget::builder().per_second(u32::MAX).max_wait(Duration::MAX).build()),
         breaker: Some(CircuitBreaker::default().open_for(Duration::MAX).ramp(Duration::MAX)),
     };

@@ -4,7 +4,7 @@ use std::future::pending;
 use std::sync::{Arc, Mutex};
 
 use tokio::time::{Instant, sleep, timeout};
-use tower_stampede::{OriginBudget, WarmOutcome::*};
+use tower_stampede::{OriginBudget, Reason, WarmOutcome::*};
 
 use crate::for_every_protocol;
 use crate::rig::*;
@@ -49,19 +49,25 @@ async fn each_outcome_is_reported_with_its_reason(protocol: Protocol) {
         rig.purge(Purge::Key(5)).await;
     };
     let (report, ()) = tokio::join!(rig.warm(&guard, 0..6).into_future(), purge);
-    let private = if matches!(protocol, Protocol::Keyed) { "share_if" } else { "private" };
     assert_eq!(
         report.outcomes(),
-        [Stored, NotStored(private), Failed, Failed, Failed, NotStored("invalidated")]
+        [
+            Stored,
+            NotStored(Reason::Private),
+            Failed,
+            Failed,
+            Failed,
+            NotStored(Reason::Invalidated)
+        ]
     );
     assert_eq!(
         report.to_string(),
-        format!("1 of 6 warm; 1 not stored ({private}); 3 failed; 1 not stored (invalidated)")
+        "1 of 6 warm; 1 not stored (private); 3 failed; 1 not stored (invalidated)"
     );
     assert_eq!(rig.warm(&origin.service, [0]).await.outcomes(), [NotReached]);
 
     let (rig, guard) = protocol.set_up(Options { ttl: None, ..Options::default() }, &origin);
-    assert_eq!(rig.warm(&guard, [0]).await.outcomes(), [NotStored("no-lifetime")]);
+    assert_eq!(rig.warm(&guard, [0]).await.outcomes(), [NotStored(Reason::NoLifetime)]);
     assert_eq!(origin.running(), 0, "the hung call was given up");
 }
 

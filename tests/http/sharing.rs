@@ -258,7 +258,7 @@ async fn cache_status_tells_each_story_after_that_of_upstream() {
         );
     }
 
-    let site = Site::new(guard().cache_status(false), script);
+    let site = Site::new(guard().without_status_header(), script);
     let got = site.all([request("/", &[]), request("/", &[]), request("POST /a", &[])]).await;
     assert!(got.iter().chain([&site.get().await]).all(|got| got.cache_status() == "cdn; hit"));
 }

@@ -6,6 +6,7 @@ use axum::routing::get;
 use futures_util::{StreamExt, stream};
 use tokio::time::sleep;
 use tower::ServiceExt;
+use tower_stampede::Reason;
 use tower_stampede::WarmOutcome::*;
 
 use crate::site::*;
@@ -30,9 +31,9 @@ async fn each_request_is_warmed_or_says_why_not() {
         ("/v1/page?2", &[("host", "shop")], Stored),
         ("http://shop/v1/slow", &[], Stored),
         ("/v1/page", &[], NoHost),
-        ("http://shop/v1/login", &[], NotStored("set-cookie")),
-        ("http://shop/v1/secret", &[], NotStored("status")),
-        ("http://shop/v1/page", &[("cookie", "a=b")], Bypassed("cookie")),
+        ("http://shop/v1/login", &[], NotStored(Reason::SetCookie)),
+        ("http://shop/v1/secret", &[], NotStored(Reason::Status)),
+        ("http://shop/v1/page", &[("cookie", "a=b")], Bypassed(Reason::Cookie)),
         ("http://shop/healthz", &[], NotReached),
     ];
     let report =
@@ -55,7 +56,7 @@ async fn an_inserted_response_is_held_to_the_rules() {
     let insert = async |headers| {
         site.guard.insert(request("http://shop/", &[]), response(200, headers, "published")).await
     };
-    assert_eq!(insert(&[("set-cookie", "a=b")]).await, NotStored("set-cookie"));
+    assert_eq!(insert(&[("set-cookie", "a=b")]).await, NotStored(Reason::SetCookie));
     assert_eq!(insert(&[]).await, Stored);
     assert_eq!(site.send("http://shop/", &[]).await.body, "published");
 }

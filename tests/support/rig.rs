@@ -19,7 +19,7 @@ use tower::util::BoxCloneSyncService;
 use tower::{BoxError, Layer, ServiceExt, service_fn};
 use tower_stampede::{
     CircuitBreaker, Grpc, GuardBody, KeepWarm, Keyed, OriginBudget, Share, StampedeGuardLayer,
-    Tags, WarmOutcome, Warming,
+    Stats, Tags, WarmOutcome, Warming,
 };
 
 /// Answers that start with this are not for sharing.
@@ -160,6 +160,7 @@ pub struct Options {
     pub bytes: usize,
     pub budget: Option<OriginBudget>,
     pub breaker: Option<CircuitBreaker>,
+    pub redis: Option<String>,
 }
 
 impl Default for Options {
@@ -175,6 +176,7 @@ impl Default for Options {
             bytes: 256 << 20,
             budget: None,
             breaker: None,
+            redis: None,
         }
     }
 }
@@ -275,6 +277,10 @@ impl Rig {
         }
     }
 
+    pub fn stats(&self) -> Stats {
+        with_guard!(self, guard => guard.stats())
+    }
+
     pub async fn shutdown(&self, grace: Duration) {
         with_guard!(self, guard => guard.shutdown(grace).await);
     }
@@ -304,6 +310,9 @@ macro_rules! build {
         }
         if let Some(breaker) = $options.breaker {
             builder = builder.circuit_breaker(breaker);
+        }
+        if let Some(url) = $options.redis {
+            builder = builder.redis(url, "test");
         }
         builder.build()
     }};

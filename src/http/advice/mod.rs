@@ -11,7 +11,7 @@ use http::header::{AUTHORIZATION, COOKIE, FORWARDED, PROXY_AUTHORIZATION};
 use http::{HeaderMap, HeaderName};
 
 use super::request::{HeaderRules, Role};
-use super::status::Reason;
+use crate::Reason;
 
 /// How many requests it takes to show a pattern.
 const EVIDENCE: usize = 100;

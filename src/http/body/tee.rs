@@ -13,8 +13,8 @@ use http_body::{Body, Frame, SizeHint};
 use tower::BoxError;
 
 use super::{GuardBody, Kind, Polled};
+use crate::Reason;
 use crate::engine::{Charge, Presence};
-use crate::http::status::Reason;
 use crate::sync::lock;
 
 /// A chunk's place in the pump's list and in the leader's, so that tiny chunks count too.

@@ -5,7 +5,7 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use smallvec::SmallVec;
 
 use super::neutral::is_neutral;
-use crate::http::status::Reason;
+use crate::Reason;
 use crate::http::syntax::{NamePattern, is_named, split, starts_with_ignore_case};
 
 const MOST_KEYED_LINES: usize = 64;

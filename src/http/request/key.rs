@@ -10,9 +10,9 @@ use http_body::Body;
 
 use super::Target;
 use super::headers::Scan;
+use crate::Reason;
 use crate::http::Rules;
 use crate::http::response::{Directives, Stored};
-use crate::http::status::Reason;
 
 const LONGEST_KEY: usize = 16 << 10;
 

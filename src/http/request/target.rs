@@ -6,8 +6,8 @@ use http::uri::Scheme;
 use http::{HeaderValue, Uri};
 use percent_encoding::percent_decode;
 
-use crate::engine::Label;
-use crate::http::status::Reason;
+use crate::Reason;
+use crate::engine::{Label, field};
 use crate::http::syntax::{NamePattern, is_named};
 
 /// Appends a part of the key, or returns `false` for the request to bypass the guard.
@@ -179,7 +179,7 @@ impl TargetRules {
         let mut label = path_label(path);
         label.push(0);
         for param in query.into_iter().flat_map(|query| self.kept_params(query)) {
-            label.extend(percent_decode(param));
+            label.extend(field(percent_decode(param)));
             label.push(b'&');
         }
         label.push(0);
@@ -204,7 +204,7 @@ fn write_extracted(extract: &Extractor, request: &Parts, key: &mut Vec<u8>) -> R
 pub(crate) fn path_label(path: &[u8]) -> Vec<u8> {
     let mut label = Vec::with_capacity(path.len() + 64);
     label.push(b'u');
-    label.extend(percent_decode(path));
+    label.extend(field(percent_decode(path)));
     label
 }
 

@@ -6,8 +6,9 @@ use std::time::Duration;
 use http::{HeaderMap, Response};
 
 use super::{Stored, Vary};
+use crate::CacheStatus;
 use crate::http::GuardBody;
-use crate::http::status::Status;
+use crate::http::status::Reporting;
 
 pub struct Failure {
     /// What any waiter may see.
@@ -35,17 +36,15 @@ impl Failure {
         &self,
         key: &[u8],
         request: &HeaderMap,
-        status: Option<Status>,
+        reporting: Reporting,
     ) -> Response<GuardBody<B>> {
         let suits =
             self.variant.as_ref().is_none_or(|(vary, own)| vary.variant_key(key, request) == *own);
         if let Some(whole) = self.whole.as_ref().filter(|_| suits) {
-            return whole.replay_as(status.unwrap_or(Status::HIT), Duration::ZERO);
+            return whole.replay_as(CacheStatus::Collapsed, reporting, Duration::ZERO);
         }
         let mut response = self.summary.clone().map(|()| GuardBody::default());
-        if let Some(status) = status {
-            status.append_to(response.headers_mut());
-        }
+        reporting.report(CacheStatus::Collapsed, &mut response);
         response
     }
 }

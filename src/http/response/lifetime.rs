@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use http::HeaderMap;
 use http::header::{AGE, DATE, EXPIRES};
 
-use super::Directives;
+use super::{Directives, Exchange};
 use crate::engine::{Lifetime, Terms};
 use crate::http::syntax::{date, members, seconds};
 
@@ -17,10 +17,11 @@ pub(super) struct Dating {
 }
 
 impl Dating {
-    /// `delay` is the time from the request to the response's headers.
-    pub fn of(headers: &HeaderMap, directives: &Directives, delay: Duration) -> Self {
+    pub fn of(headers: &HeaderMap, directives: &Directives, exchange: &Exchange) -> Self {
         let now = SystemTime::now();
         let generated = headers.get(DATE).and_then(date).unwrap_or(now);
+        // Or a node whose clock is fast would find every response old.
+        let now = exchange.fleet_time.map_or(now, |agreed| agreed.min(now));
         // In whole seconds, as `Date` is: the fraction would be the clock's, not the response's.
         let apparent_age =
             Duration::from_secs(now.duration_since(generated).unwrap_or_default().as_secs());
@@ -29,7 +30,7 @@ impl Dating {
         let expires =
             || (!directives.is_targeted).then(|| until_expiry(headers, generated)).flatten();
         Self {
-            age: apparent_age.max(reported_age + delay),
+            age: apparent_age.max(reported_age + exchange.delay),
             stated_lifetime: directives.s_maxage.or(directives.max_age).or_else(expires),
         }
     }

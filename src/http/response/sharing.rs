@@ -1,6 +1,6 @@
 //! Whether a response may go to anyone but its own caller (RFC 9111, 3).
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use http::header::{
     CONTENT_SECURITY_POLICY, CONTENT_SECURITY_POLICY_REPORT_ONLY, CONTENT_TYPE, SET_COOKIE,
@@ -10,10 +10,10 @@ use http::{HeaderMap, HeaderName, StatusCode};
 
 use super::directives::has_only_pragma_no_cache;
 use super::lifetime::{Dating, terms};
-use super::{Directives, Vary, tags};
+use super::{Directives, MOST_HEADERS, Vary, tags};
+use crate::Reason;
 use crate::engine::{Label, Lifetime, Terms};
 use crate::http::Rules;
-use crate::http::status::Reason;
 use crate::http::syntax::{contains_ignore_case, starts_with_ignore_case};
 
 /// A response extension by which a handler says how its response is shared, with no header that
@@ -47,6 +47,8 @@ pub(crate) struct Exchange<'a> {
     pub is_authorized: bool,
     /// The time from the request to the response's headers.
     pub delay: Duration,
+    /// The time by the clock of the fleet, if there is one.
+    pub fleet_time: Option<SystemTime>,
     /// Whether a stored response could stand in for a failure.
     pub has_fallback: bool,
 }
@@ -72,7 +74,7 @@ pub(crate) struct Sharing {
 impl Rules {
     pub(crate) fn judge(&self, response: &Parts, exchange: &Exchange) -> Judgement {
         let directives = Directives::of_response(&response.headers, &self.targeted_fields);
-        let dating = Dating::of(&response.headers, &directives, exchange.delay);
+        let dating = Dating::of(&response.headers, &directives, exchange);
         let stated = match response.extensions.get() {
             Some(&Share::For(total)) => Some(Lifetime::Stated { total, spent: Duration::ZERO }),
             _ => dating.stated_lifetime.map(|total| Lifetime::Stated { total, spent: dating.age }),
@@ -131,6 +133,7 @@ fn sharing(
         (directives.no_cache || is_never_fresh, Reason::NoCache),
         (directives.is_malformed, Reason::InvalidCacheControl),
         (exchange.is_authorized && !is_for_everyone, Reason::Authorization),
+        (headers.len() > MOST_HEADERS, Reason::TooLarge),
         (has_nonce(headers), Reason::Nonce),
         (is_event_stream(headers), Reason::Stream),
     ];

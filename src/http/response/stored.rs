@@ -8,9 +8,10 @@ use http::response::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 
 use super::{Share, Tags, values};
+use crate::CacheStatus;
 use crate::http::GuardBody;
 use crate::http::request::{is_connection_header, is_trace_header};
-use crate::http::status::Status;
+use crate::http::status::Reporting;
 use crate::http::syntax::members;
 
 pub struct Stored {
@@ -25,7 +26,7 @@ pub struct Stored {
     /// The handler's extensions, kept for a 304 that does not repeat them.
     pub(crate) tags: Option<Tags>,
     pub(crate) share: Option<Share>,
-    reports_status: bool,
+    pub(crate) reports_status: bool,
 }
 
 impl Stored {
@@ -35,7 +36,7 @@ impl Stored {
         headers.insert(AGE, HeaderValue::from_static("0"));
         copy_shareable(&response.headers, private, &mut headers);
         if reports_status {
-            Status::HIT.append_to(&mut headers);
+            headers.append(CACHE_STATUS, CacheStatus::Hit.value());
         }
         Self {
             status: response.status,
@@ -77,7 +78,8 @@ impl Stored {
     /// As [`replay`](Self::replay), for anything but a fresh hit.
     pub(crate) fn replay_as<B>(
         &self,
-        status: Status,
+        status: CacheStatus,
+        reporting: Reporting,
         stored_for: Duration,
     ) -> Response<GuardBody<B>> {
         let mut response = self.replay(stored_for);
@@ -88,6 +90,7 @@ impl Stored {
         {
             *ours = status.value();
         }
+        reporting.extend(status, &mut response);
         response
     }
 

@@ -4,9 +4,9 @@ use http::response::Parts;
 use http::{HeaderMap, HeaderName};
 use sfv::{BareItem, List, ListEntry, Parser};
 
+use crate::Reason;
 use crate::engine::{Label, tag_label};
 use crate::http::request::host_label;
-use crate::http::status::Reason;
 use crate::http::syntax::joined;
 
 const CACHE_GROUPS: HeaderName = HeaderName::from_static("cache-groups");
@@ -25,7 +25,7 @@ const CACHE_GROUPS: HeaderName = HeaderName::from_static("cache-groups");
 /// }
 /// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Tags(pub(super) Vec<String>);
+pub struct Tags(pub(crate) Vec<String>);
 
 impl Tags {
     /// The given tags. Letter case matters; spaces around a tag do not.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use http::header::{ACCEPT_ENCODING, ACCEPT_LANGUAGE, CONTENT_ENCODING, VARY};
 use http::{HeaderMap, HeaderName};
 
-use crate::http::status::Reason;
+use crate::Reason;
 use crate::http::syntax::members;
 
 const MOST_NAMES: usize = 32;
@@ -36,6 +36,11 @@ impl Vary {
         }
         names.sort_unstable_by(|a, b| a.as_str().cmp(b.as_str()));
         Ok((!names.is_empty()).then(|| Self(names.into())))
+    }
+
+    #[cfg(feature = "redis")]
+    pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(HeaderName::as_str)
     }
 
     /// Turns a request's key into the key of its variant.

@@ -1,0 +1,13 @@
+//! What the guard did: counts, and their export as metrics.
+
+mod counters;
+#[cfg(feature = "metrics")]
+mod metrics;
+mod reason;
+mod stats;
+
+pub(crate) use counters::{Cause, Count, Observer};
+pub use reason::Reason;
+#[cfg(feature = "http")]
+pub(crate) use reason::with_reasons;
+pub use stats::{Refreshes, Stats};

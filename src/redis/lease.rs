@@ -1,0 +1,237 @@
+//! Asking for a key, waiting for another node's lease, and holding our own.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use redis::Value;
+use tokio::sync::{Notify, watch};
+use tokio::task::AbortHandle;
+use tokio::time::timeout;
+
+use super::Client;
+use super::scripts::{ACQUIRE, Event, RELEASE, RENEW, pack_labels};
+use crate::sync::lock;
+use crate::tier::{Answer, Key, Label, Lease, Query, Record, TierError, Write};
+
+/// The safety net for a wake-up that is lost.
+const POLL: Duration = Duration::from_millis(500);
+/// How long the waiters of a lease have to read its news.
+const NEWS_LIFE: Duration = Duration::from_secs(5);
+const LONGEST_LIFE: Duration = Duration::from_secs(7 * 86_400);
+
+impl Client {
+    pub(super) async fn acquire(self: &Arc<Self>, query: &Query) -> Result<Answer, TierError> {
+        let answer = self.ask_until_answered(query).await;
+        if answer.is_err() {
+            lock(&self.purges).has_gone_alone = true;
+        }
+        answer
+    }
+
+    async fn ask_until_answered(self: &Arc<Self>, query: &Query) -> Result<Answer, TierError> {
+        let (token, labels) = (rand::random::<[u8; 16]>(), pack_labels(&query.labels));
+        let mut news_after = query.news_after;
+        // Before asking, or the wake-up could come between the answer and the wait.
+        let mut wake = Awaited::new(self, query.key);
+        loop {
+            if self.has_unsent() {
+                return Err(TierError("purges are waiting to be replayed".into()));
+            }
+            let mut link = self.link.subscribe();
+            let mut script = ACQUIRE.key(&self.names.log);
+            let micros =
+                |duration: Duration| u64::try_from(duration.as_micros()).unwrap_or(u64::MAX);
+            script
+                .key(&self.names.of(&query.key)[..])
+                .arg(&token[..])
+                .arg(millis(self.lease_time))
+                .arg(&labels);
+            script
+                .arg(query.newer_than)
+                .arg(micros(query.younger_than))
+                .arg(news_after.map_or(String::new(), |it| it.to_string()));
+            {
+                let purges = lock(&self.purges);
+                script
+                    .arg(purges.known)
+                    .arg(&purges.by_prefix(&query.paths)[..])
+                    .arg(u8::from(query.preempt));
+            }
+
+            let mut reply: Vec<Value> = self.run(&script).await?;
+            let Some((Value::BulkString(kind), fields)) = reply.split_first_mut() else { break };
+            match (&kind[..], fields) {
+                (
+                    b"record",
+                    [
+                        Value::Int(version),
+                        Value::Int(age),
+                        Value::Int(outdated),
+                        Value::BulkString(data),
+                    ],
+                ) => {
+                    let (version, age) = (*version as u64, Duration::from_micros(*age as u64));
+                    return Ok(Answer::Record(Record {
+                        version,
+                        age,
+                        is_outdated: *outdated == 1,
+                        data: std::mem::take(data),
+                    }));
+                }
+                (b"lease", [Value::Int(version)]) => {
+                    let terms = Terms {
+                        client: self.clone(),
+                        key: query.key,
+                        token,
+                        labels,
+                        let_go: Notify::new(),
+                    };
+                    return Ok(Answer::Lease(Box::new(RedisLease::hold(terms, *version as u64))));
+                }
+                (b"held", [Value::Int(version), Value::Int(left)]) => {
+                    news_after.get_or_insert((*version as u64).saturating_sub(1));
+                    _ = timeout(
+                        POLL.min(Duration::from_millis(*left as u64 + 1)),
+                        wake.receiver.changed(),
+                    )
+                    .await;
+                }
+                (b"behind", _) => {
+                    self.behind.notify_one();
+                    _ = timeout(self.timeout, link.changed()).await;
+                }
+                (b"alone", _) => return Ok(Answer::GoAlone),
+                (b"foreign", _) => return Ok(Answer::Foreign),
+                _ => break,
+            }
+        }
+        Err(TierError("Redis gave a reply that cannot be read".into()))
+    }
+}
+
+fn millis(duration: Duration) -> u64 {
+    duration.min(LONGEST_LIFE).as_millis().max(1) as u64
+}
+
+/// A wish to be woken when a key's lease ends.
+struct Awaited<'a> {
+    client: &'a Client,
+    key: Key,
+    receiver: watch::Receiver<()>,
+}
+
+impl<'a> Awaited<'a> {
+    fn new(client: &'a Client, key: Key) -> Self {
+        Self { client, key, receiver: lock(&client.awaited).entry(key).or_default().subscribe() }
+    }
+}
+
+impl Drop for Awaited<'_> {
+    fn drop(&mut self) {
+        let mut awaited = lock(&self.client.awaited);
+        if awaited.get(&self.key).is_some_and(|sender| sender.receiver_count() == 1) {
+            awaited.remove(&self.key);
+        }
+    }
+}
+
+struct RedisLease {
+    /// `None` once it has been released.
+    terms: Option<Arc<Terms>>,
+    version: u64,
+    renewal: AbortHandle,
+}
+
+struct Terms {
+    client: Arc<Client>,
+    key: Key,
+    token: [u8; 16],
+    labels: Vec<u8>,
+    let_go: Notify,
+}
+
+impl RedisLease {
+    fn hold(terms: Terms, version: u64) -> Self {
+        let terms = Arc::new(terms);
+        Self {
+            renewal: tokio::spawn(terms.clone().renew()).abort_handle(),
+            terms: Some(terms),
+            version,
+        }
+    }
+}
+
+impl Terms {
+    /// Renews the lease until it is lost.
+    async fn renew(self: Arc<Self>) {
+        let Client { names, lease_time, .. } = &*self.client;
+        let mut is_open = false;
+        loop {
+            is_open |= timeout(*lease_time / 4, self.let_go.notified()).await.is_ok();
+            let [_, lease, _] = names.of(&self.key);
+            let mut script = RENEW.key(&names.log);
+            script.key(lease).arg(&self.token[..]).arg(millis(*lease_time));
+            script.arg(&names.channel).arg(Event::wake(&self.key)).arg(u8::from(is_open));
+            if let Ok(false) = self.client.run(&script).await {
+                return;
+            }
+        }
+    }
+
+    async fn release(self: Arc<Self>, tags: Vec<Label>, writes: Vec<Write>) {
+        let names = &self.client.names;
+        let [record, lease, news] = names.of(&self.key);
+        let mut script = RELEASE.key(&names.log);
+        script.key(lease).arg(&self.token[..]).arg(&names.channel).arg(Event::wake(&self.key));
+        script.arg(&self.labels).arg(pack_labels(&tags));
+        for write in writes {
+            match write {
+                Write::Keep { key, data, life } => {
+                    script.key(&names.of(&key)[0]).arg(millis(life)).arg(data)
+                }
+                Write::Remove => script.key(&record).arg(0).arg(""),
+                Write::News(data) => script.key(&news).arg(millis(NEWS_LIFE)).arg(data),
+            };
+        }
+        // If this fails the lease runs out by itself.
+        _ = self.client.run::<bool>(&script).await;
+    }
+}
+
+impl Lease for RedisLease {
+    fn version(&self) -> u64 {
+        self.version
+    }
+
+    fn let_go(&self) {
+        self.terms.as_ref().inspect(|terms| terms.let_go.notify_one());
+    }
+
+    fn release(
+        mut self: Box<Self>,
+        tags: Vec<Label>,
+        writes: Vec<Write>,
+    ) -> BoxFuture<'static, ()> {
+        let release = self.terms.take().map(|terms| terms.release(tags, writes));
+        Box::pin(async { _ = futures_util::future::OptionFuture::from(release).await })
+    }
+}
+
+impl Drop for RedisLease {
+    fn drop(&mut self) {
+        self.renewal.abort();
+        if let (Some(terms), Ok(runtime)) =
+            (self.terms.take(), tokio::runtime::Handle::try_current())
+        {
+            runtime.spawn(terms.release(Vec::new(), Vec::new()));
+        }
+    }
+}
+
+impl fmt::Debug for RedisLease {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RedisLease").field("version", &self.version).finish_non_exhaustive()
+    }
+}

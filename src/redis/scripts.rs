@@ -1,0 +1,108 @@
+//! The Lua that makes each step atomic, and the encodings that it shares with us.
+
+use std::fmt::Write;
+use std::sync::LazyLock;
+
+use redis::Script;
+
+use crate::tier::{Key, LABEL_PART, Label, Purge, Scope};
+
+macro_rules! scripts {
+    ($($name:ident = $file:literal),+) => {$(
+        pub(super) static $name: LazyLock<Script> = LazyLock::new(|| {
+            Script::new(concat!(include_str!("scripts/common.lua"), include_str!(concat!("scripts/", $file))))
+        });
+    )+};
+}
+
+scripts!(
+    ACQUIRE = "acquire.lua",
+    RENEW = "renew.lua",
+    RELEASE = "release.lua",
+    PURGE = "purge.lua",
+    SYNC = "sync.lua"
+);
+
+/// The names in Redis. The braces put them all in one slot of a cluster.
+pub(super) struct Names {
+    start: String,
+    pub log: String,
+    pub channel: String,
+}
+
+impl Names {
+    /// Channels know no databases, so the name of ours has to.
+    pub fn new(namespace: &str, database: i64) -> Self {
+        let start = format!("stampede:{{{namespace}}}:");
+        Self { log: format!("{start}log"), channel: format!("{start}events:{database}"), start }
+    }
+
+    /// The names of the key's record, lease and news.
+    pub fn of(&self, key: &Key) -> [String; 3] {
+        let (high, low) = key.split_at(16);
+        let mut name = self.start.clone();
+        for half in [high, low] {
+            _ = write!(
+                name,
+                "{:032x}",
+                u128::from_be_bytes(half.try_into().expect("half of 32 bytes"))
+            );
+        }
+        [name.clone(), name.clone() + ":lease", name + ":news"]
+    }
+}
+
+/// Each label as its number of parts, then the parts.
+pub(super) fn pack_labels(labels: &[Label]) -> Vec<u8> {
+    labels
+        .iter()
+        .flat_map(|label| {
+            [(label.len() / LABEL_PART) as u8].into_iter().chain(label.iter().copied())
+        })
+        .collect()
+}
+
+/// A purge as a member of the log.
+pub(super) fn member(purge: &Purge) -> Vec<u8> {
+    let (kind, bytes) = match &purge.scope {
+        Scope::Label(label) => (b'#', label),
+        Scope::Prefix(prefix) => (b'/', prefix),
+    };
+    [&[if purge.is_soft { b's' } else { b'h' }, kind], &bytes[..]].concat()
+}
+
+pub(super) fn purge_of(member: &[u8]) -> Option<Purge> {
+    let (&[severity, kind], bytes) = member.split_first_chunk()?;
+    let scope = if kind == b'/' { Scope::Prefix(bytes.into()) } else { Scope::Label(bytes.into()) };
+    Some(Purge { scope, is_soft: severity == b's' })
+}
+
+/// What goes over the channel.
+pub(super) enum Event<'a> {
+    /// A lease has ended or let go.
+    Wake(Key),
+    Purged {
+        node: &'a [u8; 16],
+        number: u64,
+        purge: Purge,
+    },
+}
+
+impl<'a> Event<'a> {
+    pub fn wake(key: &Key) -> Vec<u8> {
+        [b"W", &key[..]].concat()
+    }
+
+    pub fn parse(message: &'a [u8]) -> Option<Self> {
+        if let Some(key) = message.strip_prefix(b"W") {
+            return key.try_into().ok().map(Self::Wake);
+        }
+        let (node, rest) = message.strip_prefix(b"P")?.split_first_chunk()?;
+        let (number, member) = rest.split_at(rest.iter().position(|&byte| byte == b' ')?);
+        Some(Self::Purged {
+            node,
+            number: str::from_utf8(number).ok()?.parse().ok()?,
+            purge: purge_of(&member[1..])?,
+        })
+    }
+}

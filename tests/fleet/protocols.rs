@@ -1,0 +1,197 @@
+//! Each protocol, as several guards in this process with a Redis between them.
+
+use serde::{Deserialize, Serialize};
+use tokio::time::sleep;
+use tower::{Layer, ServiceExt, service_fn};
+use tower_stampede::{OriginBudget, StampedeGuardLayer, WarmOutcome};
+
+use crate::rig::*;
+use crate::servers::*;
+
+crate::trials!(
+    every_protocol_shares_calls_entries_and_purges,
+    every_protocol_shares_failures_and_keeps_private_responses,
+    early_and_scheduled_refreshes_are_once_a_fleet,
+    shared_hits_spend_no_budget,
+    a_changed_type_is_a_miss,
+    channels_are_shared_only_when_declared_one_backend,
+    a_malformed_url_is_an_error_that_hides_the_password,
+);
+
+fn fleet<const N: usize>(
+    protocol: Protocol,
+    redis: &Redis,
+    options: Options,
+    origin: &Origin,
+) -> [(Rig, Svc); N] {
+    [(); N]
+        .map(|()| protocol.set_up(Options { redis: Some(redis.url()), ..options.clone() }, origin))
+}
+
+async fn ask_all(nodes: &[(Rig, Svc)], key: u32) -> Vec<String> {
+    outcomes(nodes.iter().flat_map(|(_, guard)| crowd(guard, key, 10)).collect()).await
+}
+
+async fn every_protocol_shares_calls_entries_and_purges() {
+    // One namespace for all three, to show that they do not collide.
+    let redis = Redis::start().await;
+    for protocol in PROTOCOLS {
+        let origin = Origin::versions(ms(20));
+        let nodes: [_; 3] = fleet(protocol, &redis, Options::default(), &origin);
+        assert_eq!(ask_all(&nodes, 1).await, ["v1"; 30]);
+        for (purge, expected) in
+            [Purge::Key(1), Purge::Tag(1), Purge::All].into_iter().zip(["v2", "v3", "v4"])
+        {
+            nodes[0].0.purge(purge).await;
+            assert_eq!(get(&nodes[0].1, 1).await.unwrap(), expected, "{protocol:?} {purge:?}");
+            eventually("the purge arrives", async || ask_all(&nodes, 1).await == [expected; 30])
+                .await;
+        }
+        assert_eq!(nodes[1].0.insert(1, "published").await, WarmOutcome::Stored);
+        eventually("the insert arrives", async || ask_all(&nodes, 1).await == ["published"; 30])
+            .await;
+        let [(newcomer, guard)] = fleet(protocol, &redis, Options::default(), &origin);
+        assert!(newcomer.warm(&guard, [1]).await.is_complete());
+        assert_eq!(origin.calls(), 4);
+    }
+}
+
+async fn every_protocol_shares_failures_and_keeps_private_responses() {
+    for protocol in PROTOCOLS {
+        let redis = Redis::start().await;
+        let origin = Origin::new(|call, key| {
+            after(
+                ms(500),
+                if key == 1 { Err("down".into()) } else { Ok(format!("{PRIVATE}{call}")) },
+            )
+        });
+        let nodes: [_; 3] = fleet(protocol, &redis, Options::default(), &origin);
+        assert_eq!((ask_all(&nodes, 1).await, origin.calls()), (vec!["error".to_owned(); 30], 2));
+        assert_eq!(
+            ask_all(&nodes, 2).await.into_iter().collect::<std::collections::HashSet<_>>().len(),
+            30
+        );
+    }
+}
+
+async fn early_and_scheduled_refreshes_are_once_a_fleet() {
+    for is_scheduled in [false, true] {
+        let (redis, log) = (Redis::start().await, Log::default());
+        let options = Options {
+            ttl: Some(secs(1)),
+            beta: if is_scheduled { 0.0 } else { 3.0 },
+            ..Options::default()
+        };
+        let origin = log.numbers(ms(20));
+        let nodes: [_; 4] = fleet(Protocol::Keyed, &redis, options, &origin);
+        let _schedules: Vec<_> = nodes
+            .iter()
+            .filter(|_| is_scheduled)
+            .map(|(rig, guard)| rig.keep_warm(guard, 1))
+            .collect();
+        eventually("five lifetimes pass", async || {
+            if !is_scheduled {
+                ask_all(&nodes, 1).await;
+            }
+            origin.calls() >= 5
+        })
+        .await;
+        assert_eq!(log.peak(ms(450)), 1);
+    }
+}
+
+async fn shared_hits_spend_no_budget() {
+    let (redis, origin) = (Redis::start().await, Origin::versions(ms(0)));
+    let [(filler, guard)] = fleet(Protocol::Keyed, &redis, Options::default(), &origin);
+    assert!(filler.warm(&guard, 0..100).await.is_complete());
+    redis.settled().await;
+    let budget = Some(OriginBudget::builder().per_second(1).max_queue(0).build());
+    let [(_rig, guard)] =
+        fleet(Protocol::Keyed, &redis, Options { budget, ..Options::default() }, &origin);
+    let answers = outcomes((0..103).map(|key| start(&guard, key)).collect()).await;
+    assert_eq!(
+        (answers.iter().filter(|answer| *answer == "error").count(), origin.calls()),
+        (2, 101)
+    );
+    redis.settled().await;
+}
+
+async fn a_changed_type_is_a_miss() {
+    #[derive(Clone, Serialize, Deserialize)]
+    struct Old {
+        price: u32,
+    }
+    #[derive(Clone, Serialize, Deserialize)]
+    struct New {
+        stock: u32,
+    }
+    let redis = Redis::start().await;
+    let old = StampedeGuardLayer::keyed(|key: &u32| Some(*key))
+        .ttl(secs(60))
+        .redis(redis.url(), "test")
+        .build();
+    old.insert(1, Old { price: 5 }).await;
+    redis.settled().await;
+    let new = StampedeGuardLayer::keyed(|key: &u32| Some(*key))
+        .ttl(secs(60))
+        .redis(redis.url(), "test")
+        .build();
+    let answer =
+        new.layer(service_fn(async |_| Ok::<_, String>(New { stock: 9 }))).oneshot(1).await;
+    assert_eq!((answer.unwrap().stock, new.stats().unreadable_records), (9, 1));
+}
+
+async fn channels_are_shared_only_when_declared_one_backend() {
+    use catalog::{ProductId, catalog_client::CatalogClient, catalog_server::CatalogServer};
+    for (is_declared, second) in [(false, "v2"), (true, "v1")] {
+        let (redis, origin) = (Redis::start().await, Origin::versions(ms(0)));
+        for expected in ["v1", second] {
+            let guard = StampedeGuardLayer::grpc(["shop.Catalog/GetProduct"])
+                .ttl(secs(60))
+                .redis(redis.url(), "test");
+            let guard = if is_declared { guard.one_backend() } else { guard }.build();
+            let mut client =
+                CatalogClient::new(guard.layer(CatalogServer::new(Shop(origin.service.clone()))));
+            assert_eq!(
+                client.get_product(ProductId { id: 1 }).await.unwrap().into_inner().name,
+                expected
+            );
+            sleep(ms(0)).await;
+            redis.settled().await;
+        }
+    }
+}
+
+async fn a_malformed_url_is_an_error_that_hides_the_password() {
+    let build = |url: &str, namespace| StampedeGuardLayer::http().redis(url, namespace).try_build();
+    for url in [
+        "",
+        "secret@host:6379",
+        "http://:secret@host",
+        "redis://:secret@host:port",
+        "redis://:secret@",
+        "redis://:secret@a,,b",
+        "redis://:secret@host/db",
+        "redis://:secret/1@host",
+        "redis+sentinel://:secret@host",
+        "redis+sentinel://host/shop?password=secret",
+    ] {
+        let message = build(url, "test").unwrap_err().to_string();
+        assert!(message.contains("`redis`") && !message.contains("secret"), "{url}: {message}");
+    }
+    for namespace in [" ", "{a}", "redis://:secret@host"] {
+        assert!(build("redis://host", namespace).unwrap_err().to_string().contains("namespace"));
+    }
+    let redis = Redis::start().await;
+    for url in [
+        " REDIS://127.0.0.1:PORT/ ",
+        "valkey://127.0.0.1:PORT/0",
+        "redis://127.0.0.1:1, 127.0.0.1:PORT",
+    ] {
+        build(&url.replace("PORT", &redis.port.to_string()), "test")
+            .unwrap()
+            .clear()
+            .await
+            .unwrap();
+    }
+}
