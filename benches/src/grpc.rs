@@ -38,7 +38,7 @@ pub fn races() -> Vec<Race> {
     };
     vec![
         Race::new("gRPC hit", direct),
-        Race::new("gRPC over loopback, 64 hits at once", over_loopback).of_slow_operations(),
+        Race::new("gRPC over loopback, 64 hits at once", over_loopback).warmed_by(100),
     ]
 }
 

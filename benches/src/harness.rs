@@ -1,6 +1,7 @@
 //! Interleaved rounds, and their medians.
 
 use std::cell::Cell;
+use std::ops::Range;
 use std::sync::Barrier;
 use std::time::{Duration, Instant};
 
@@ -18,7 +19,7 @@ pub fn count_origin_call() {
 }
 
 /// Runs the operations with the given numbers, and returns how long they took.
-type Runner = Box<dyn Fn(std::ops::Range<u64>, &Barrier) -> Duration + Sync>;
+type Runner = Box<dyn Fn(Range<u64>, &Barrier) -> Duration + Sync>;
 
 pub struct Contender {
     name: &'static str,
@@ -33,20 +34,53 @@ impl Contender {
         state: S,
         operation: impl AsyncFn(&mut S, u64) + Sync + 'static,
     ) -> Self {
+        Self::in_rounds(name, state, async move |state, numbers| {
+            let began = Instant::now();
+            for number in numbers {
+                operation(state, number).await;
+            }
+            began.elapsed()
+        })
+    }
+
+    /// For an operation with a set-up that does not count. Its figure is the median of a round.
+    pub fn timing_itself<S: Clone + Sync + 'static>(
+        name: &'static str,
+        state: S,
+        operation: impl AsyncFn(&mut S, u64) -> Duration + Sync + 'static,
+    ) -> Self {
+        Self::in_rounds(name, state, async move |state, numbers| {
+            let mut times = Vec::new();
+            for number in numbers {
+                times.push(operation(state, number).await.as_secs_f64());
+            }
+            Duration::from_secs_f64(times.len() as f64 * median(times))
+        })
+    }
+
+    fn in_rounds<S: Clone + Sync + 'static>(
+        name: &'static str,
+        state: S,
+        round: impl AsyncFn(&mut S, Range<u64>) -> Duration + Sync + 'static,
+    ) -> Self {
         let run: Runner = Box::new(move |numbers, start| {
             let runtime =
                 tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
             let mut state = state.clone();
             start.wait();
-            runtime.block_on(async {
-                let began = Instant::now();
-                for number in numbers {
-                    operation(&mut state, number).await;
-                }
-                began.elapsed()
-            })
+            runtime.block_on(round(&mut state, numbers))
         });
         Self { name, calls_origin: false, run }
+    }
+
+    /// Keeps `resource` alive for as long as the race.
+    pub fn keeping(self, resource: impl Sync + 'static) -> Self {
+        let Self { name, calls_origin, run } = self;
+        Self {
+            name,
+            calls_origin,
+            run: Box::new(move |numbers, start| (run(numbers, start), &resource).0),
+        }
     }
 
     /// Every operation is meant to reach the origin.
@@ -93,14 +127,9 @@ impl Race {
         Self { title: format!("{}, {threads} threads", self.title), threads, ..self }
     }
 
-    /// Warms up with enough operations to fill this many keys.
-    pub fn over_keys(self, keys: u64) -> Self {
-        Self { warm_up: self.warm_up.max(keys), ..self }
-    }
-
-    /// For operations so slow that the usual warm-up would take long.
-    pub fn of_slow_operations(self) -> Self {
-        Self { warm_up: 100, ..self }
+    /// Enough operations to fill every key, or few if they are slow.
+    pub fn warmed_by(self, operations: u64) -> Self {
+        Self { warm_up: operations, ..self }
     }
 
     pub fn run(self) {
@@ -111,8 +140,9 @@ impl Race {
         }
         let size_round = |contender: &Contender| {
             contender.round(0, self.warm_up, 1);
-            let (nanos, _) = contender.round(self.warm_up, self.warm_up, 1);
-            (ROUND_TIME.as_nanos() as f64 / nanos).ceil() as u64
+            let began = Instant::now();
+            contender.round(self.warm_up, self.warm_up, 1);
+            (ROUND_TIME.div_duration_f64(began.elapsed()) * self.warm_up as f64).ceil() as u64
         };
         let counts: Vec<_> = contenders.iter().map(size_round).collect();
         let mut times = vec![Vec::new(); contenders.len()];
@@ -131,14 +161,16 @@ impl Race {
         }
 
         let medians: Vec<_> = times.into_iter().map(median).collect();
+        let slowest = medians.iter().copied().fold(0.0, f64::max);
         println!("\n{}", self.title);
         for (contender, nanos) in contenders.iter().zip(&medians) {
-            println!("  {:<22}{nanos:>9.0} ns {:>7.2}x", contender.name, nanos / medians[0]);
+            let bar = "█".repeat((30.0 * nanos / slowest).ceil() as usize);
+            println!("  {:<22}{nanos:>9.0} ns {:>7.2}x  {bar}", contender.name, nanos / medians[0]);
         }
     }
 }
 
-fn median(mut times: Vec<f64>) -> f64 {
+pub fn median(mut times: Vec<f64>) -> f64 {
     times.sort_by(f64::total_cmp);
     times[times.len() / 2]
 }

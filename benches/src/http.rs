@@ -1,115 +1,116 @@
 //! The HTTP races.
 
-use std::time::Duration;
+use std::time::Instant;
 
+use axum::Router;
 use bytes::Bytes;
-use http::{Request, Response, Uri};
-use http_body::Body;
-use http_body_util::{Empty, Full};
-use tower::{Layer, Service, ServiceExt};
-use tower_stampede::StampedeGuardLayer;
+use http_body_util::Empty;
+use tower::Layer;
+use tower_stampede::{Http, Invalidation, StampedeGuardLayer};
 
 use crate::harness::{Contender, Race};
-use crate::workload::{Origin, Workload};
+use crate::herd::{Gate, release};
+use crate::peers::*;
+use crate::workload::{Keys, Kind, Origin, Workload};
 
-const TTL: Duration = Duration::from_secs(3600);
-const KEYS: u64 = 100_000;
-/// About as many as fit in the capacity that the guard is given.
-const ENTRIES: usize = 110_000;
+const USUAL: Workload = Workload::USUAL;
+const MISSES: Workload = Workload { keys: Keys::Distinct, ..USUAL };
 
 pub fn races() -> Vec<Race> {
-    let against_all = |workload| {
+    let all = |workload| {
         move || {
-            vec![
-                floor(workload),
-                guard(workload),
-                resilience(workload),
-                axum_cache(workload),
-                http_cache(workload),
-                hitbox(workload),
-            ]
+            [floor, guard, resilience, axum_cache, http_cache, hitbox]
+                .map(|make| make(workload))
+                .into()
         }
     };
-    let against_floor = |workload| move || vec![floor(workload), guard(workload)];
-    let misses = || {
-        [floor, guard, http_cache, hitbox]
-            .map(|make| make(Workload::Misses).calling_origin())
-            .into()
+    let pair = |kind| move || [floor, guard].map(|make| make(Workload { kind, ..USUAL })).into();
+    let misses = |body| {
+        move || {
+            [floor, guard, http_cache, hitbox]
+                .map(|make| make(Workload { body, ..MISSES }).calling_origin())
+                .into()
+        }
+    };
+    let bypass = Workload { kind: Kind::Bypass, ..USUAL };
+    let herd = || {
+        let gate = Gate::new(MISSES);
+        vec![
+            release("tower-stampede", guard_layer(MISSES).layer(gate.clone()), gate),
+            hitbox_herd(MISSES),
+        ]
     };
     vec![
-        Race::new("HTTP hit", against_all(Workload::OneKey)),
-        Race::new("HTTP hit", against_all(Workload::OneKey)).on_threads(2),
-        Race::new("HTTP hit, 100,000 keys", against_all(Workload::Keys(KEYS))).over_keys(KEYS),
-        Race::new("HTTP hit with Vary", against_floor(Workload::Vary)),
-        Race::new("HTTP 304 from the store", against_floor(Workload::Conditional)),
-        Race::new("HTTP bypass", || {
-            vec![floor(Workload::Bypass), guard(Workload::Bypass).calling_origin()]
-        }),
-        Race::new("HTTP miss, store full", misses).over_keys(KEYS),
+        Race::new("HTTP hit", all(USUAL)),
+        Race::new("HTTP hit", all(USUAL)).on_threads(2),
+        Race::new(
+            "HTTP hit, 3 headers, 100 B",
+            all(Workload { kind: Kind::ThreeHeaders, body: 100, ..USUAL }),
+        ),
+        Race::new("HTTP hit, 20 parsed headers", all(Workload { kind: Kind::Browser, ..USUAL })),
+        Race::new("HTTP hit, 4 MiB", all(Workload { body: 4 << 20, ..USUAL })).warmed_by(100),
+        Race::new(
+            "HTTP hit, 100,000 keys",
+            all(Workload { keys: Keys::Uniform(100_000), ..USUAL }),
+        )
+        .warmed_by(100_000),
+        Race::new(
+            "HTTP hit, Zipf over 1,000,000 keys, 100 B",
+            all(Workload { keys: Keys::Zipf(1_000_000), body: 100, ..USUAL }),
+        )
+        .warmed_by(1_000_000),
+        Race::new("HTTP hit through an axum Router", routers),
+        Race::new("HTTP hit with Vary", pair(Kind::Vary)),
+        Race::new("HTTP 304 from the store", pair(Kind::Conditional)),
+        Race::new("HTTP stale hit", pair(Kind::Stale)),
+        Race::new("HTTP bypass", move || vec![floor(bypass), guard(bypass).calling_origin()]),
+        Race::new("HTTP miss, store full", misses(1024)).warmed_by(100_000),
+        Race::new("Releasing 10,000 HTTP waiters", herd).warmed_by(1),
+        Race::new("Invalidating one path", purges).warmed_by(100),
     ]
 }
 
-fn contender<S, In, Out>(name: &'static str, workload: Workload, service: S) -> Contender
-where
-    S: Service<Request<In>, Response = Response<Out>> + Clone + Sync + 'static,
-    In: Default + 'static,
-    Out: Body + 'static,
-{
-    Contender::new(name, service, async move |service: &mut S, number| {
-        workload.send(service, number).await
-    })
+fn routers() -> Vec<Contender> {
+    let app = || {
+        Router::new()
+            .route("/products/{id}", axum::routing::get(async || Origin(USUAL).await))
+            .with_state(())
+    };
+    let router = |name, app: Router| contender::<_, axum::body::Body, _>(name, USUAL, app);
+    vec![
+        router("floor", app()).calling_origin(),
+        router("tower-stampede", app().layer(guard_layer(USUAL))),
+        router(
+            "axum-response-cache",
+            app().layer(axum_response_cache::CacheLayer::with_lifespan(TTL)),
+        ),
+    ]
 }
 
-fn floor(workload: Workload) -> Contender {
-    contender::<_, Empty<Bytes>, _>("floor", workload, Origin(workload)).calling_origin()
-}
-
-fn guard(workload: Workload) -> Contender {
-    let layer = StampedeGuardLayer::http().ttl(TTL).capacity(320 << 20).build();
-    contender::<_, Empty<Bytes>, _>("tower-stampede", workload, layer.layer(Origin(workload)))
-}
-
-fn resilience(workload: Workload) -> Contender {
-    let layer = tower_resilience_cache::CacheLayer::<Request<Empty<Bytes>>, Uri>::builder()
-        .max_size(ENTRIES)
-        .ttl(TTL)
-        .key_extractor(|request| request.uri().clone())
-        .build()
-        .unwrap();
-    contender("tower-resilience", workload, layer.layer(Origin(workload)))
-}
-
-fn axum_cache(workload: Workload) -> Contender {
-    let origin =
-        ServiceExt::<Request<axum::body::Body>>::map_response(Origin(workload), |response| {
-            response.map(axum::body::Body::new)
-        });
-    contender(
-        "axum-response-cache",
-        workload,
-        axum_response_cache::CacheLayer::with_lifespan(TTL).layer(origin),
-    )
-}
-
-fn http_cache(workload: Workload) -> Contender {
-    use tower_http_cache::prelude::{CacheLayer, InMemoryBackend};
-    let layer = CacheLayer::builder(InMemoryBackend::new(ENTRIES as u64)).ttl(TTL).build();
-    contender::<_, Empty<Bytes>, _>("tower-http-cache", workload, layer.layer(Origin(workload)))
-}
-
-fn hitbox(workload: Workload) -> Contender {
-    use hitbox_http::extractors::{Method, path::PathExtractor};
-    use hitbox_http::predicates::{NeutralRequestPredicate, NeutralResponsePredicate};
-    let backend = hitbox_moka::MokaBackend::builder()
-        .max_entries(ENTRIES as u64)
-        .value_format(hitbox_backend::format::BincodeFormat)
-        .build();
-    let config = hitbox::Config::builder()
-        .request_predicate(NeutralRequestPredicate::<Empty<Bytes>>::new())
-        .response_predicate(NeutralResponsePredicate::<Full<Bytes>>::new())
-        .extractor(Method::new().path("/products/{id}"))
-        .policy(hitbox::policy::PolicyConfig::builder().ttl(TTL).build())
-        .build();
-    let layer = hitbox_tower::Cache::builder().backend(backend).config(config).build();
-    contender::<_, Empty<Bytes>, _>("hitbox (bincode)", workload, layer.layer(Origin(workload)))
+/// The cost must not grow with the store.
+fn purges() -> Vec<Contender> {
+    let among = |name, keys| {
+        let workload = Workload { keys: Keys::Zipf(keys), body: 100, ..USUAL };
+        let layer = guard_layer(workload);
+        let mut service = layer.layer(Origin(workload));
+        let fill = async {
+            for key in 0..keys {
+                workload.send::<_, Empty<Bytes>, _>(&mut service, key).await;
+            }
+        };
+        tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap().block_on(fill);
+        let purge = |layer: &StampedeGuardLayer, key| -> Invalidation<Http> {
+            layer.invalidate_path(format!("/products/{key}"))
+        };
+        let operation = async move |service: &mut _, number| {
+            let key = number * 7919 % keys;
+            let began = Instant::now();
+            purge(&layer, key).await.unwrap();
+            let took = began.elapsed();
+            workload.send::<_, Empty<Bytes>, _>(service, key).await;
+            took
+        };
+        Contender::timing_itself(name, service, operation).calling_origin()
+    };
+    vec![among("of 1,000", 1000), among("of 1,000,000", 1_000_000)]
 }

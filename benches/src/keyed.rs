@@ -19,7 +19,7 @@ pub fn races() -> Vec<Race> {
     vec![
         Race::new("keyed hit", hits),
         Race::new("keyed hit", hits).on_threads(2),
-        Race::new("keyed miss, store full", misses).over_keys(ENTRIES),
+        Race::new("keyed miss, store full", misses).warmed_by(ENTRIES),
     ]
 }
 

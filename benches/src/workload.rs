@@ -14,39 +14,87 @@ use tower::{Service, ServiceExt};
 
 use crate::harness::count_origin_call;
 
-static PAGE: [u8; 1024] = [b'x'; 1024];
+static PAGE: [u8; 4 << 20] = [0; 4 << 20];
 const TAG: HeaderValue = HeaderValue::from_static("\"v1\"");
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Workload {
-    OneKey,
-    Keys(u64),
+/// A browser's request, as a proxy in front passes it on.
+const BROWSER: &str = "host: shop.example.com
+connection: keep-alive
+cache-control: max-age=0
+sec-ch-ua: \"Chromium\";v=\"156\", \"Not.A/Brand\";v=\"24\"
+sec-ch-ua-mobile: ?0
+sec-ch-ua-platform: \"Linux\"
+upgrade-insecure-requests: 1
+user-agent: Mozilla/5.0 (X11; Linux x86_64) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/156.0.0.0 Safari/537.36
+accept: text/html,application/xhtml+xml,application/xml;q=0.9,image/avif,image/webp,image/apng,*/*;q=0.8
+sec-fetch-site: same-origin
+sec-fetch-mode: navigate
+sec-fetch-user: ?1
+sec-fetch-dest: document
+referer: https://shop.example.com/
+accept-encoding: gzip, deflate, br, zstd
+accept-language: en-GB,en-US;q=0.9,en;q=0.8
+priority: u=0, i
+x-forwarded-for: 203.0.113.7
+x-forwarded-proto: https
+x-request-id: 5f0c6a1e-8d57-4b0b-9a44-0f3a2f6c1d9e";
+
+#[derive(Clone, Copy)]
+pub struct Workload {
+    pub keys: Keys,
+    pub kind: Kind,
+    pub body: usize,
+}
+
+#[derive(Clone, Copy)]
+pub enum Keys {
+    One,
+    /// Each of so many in turn, out of order.
+    Uniform(u64),
+    /// Each of so many once, and then by Zipf's law.
+    Zipf(u64),
     /// Every request has a key of its own.
-    Misses,
+    Distinct,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Plain,
+    ThreeHeaders,
+    /// Twenty request headers, and all headers parsed from bytes as off a socket.
+    Browser,
     Conditional,
     Vary,
+    Stale,
     Bypass,
 }
 
 impl Workload {
-    /// A GET with five headers.
+    /// A GET with five headers, and a response of 1 KiB with four, all static.
+    pub const USUAL: Self = Self { keys: Keys::One, kind: Kind::Plain, body: 1024 };
+
     #[inline]
     pub fn request<B: Default>(self, number: u64) -> Request<B> {
         let mut request = Request::new(B::default());
-        *request.uri_mut() = match self {
-            // The multiplier is prime, so this visits every key, out of order.
-            Self::Keys(keys) => format!("/products/{}", number * 7919 % keys).try_into().unwrap(),
-            Self::Misses => format!("/products/{number}").try_into().unwrap(),
-            _ => Uri::from_static("/products/featured"),
+        *request.uri_mut() = match self.keys.pick(number) {
+            Some(key) => format!("/products/{key}").try_into().unwrap(),
+            None => Uri::from_static("/products/featured"),
         };
         let headers = request.headers_mut();
+        if self.kind == Kind::Browser {
+            *headers = parse(BROWSER);
+            return request;
+        }
         headers.insert(HOST, HeaderValue::from_static("shop.example.com"));
         headers.insert(USER_AGENT, HeaderValue::from_static("Mozilla/5.0 (X11; Linux x86_64)"));
         headers.insert(ACCEPT, HeaderValue::from_static("application/json"));
+        if self.kind == Kind::ThreeHeaders {
+            return request;
+        }
         headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip, deflate, br"));
-        match self {
-            Self::Conditional => headers.insert(IF_NONE_MATCH, TAG),
-            Self::Bypass => {
+        match self.kind {
+            Kind::Conditional => headers.insert(IF_NONE_MATCH, TAG),
+            Kind::Bypass => {
                 headers.insert(COOKIE, HeaderValue::from_static("session=0123456789abcdef"))
             }
             _ => headers.insert(ACCEPT_LANGUAGE, HeaderValue::from_static("en-GB,en;q=0.9")),
@@ -70,12 +118,44 @@ impl Workload {
         while let Some(Ok(frame)) = body.frame().await {
             length += frame.data_ref().map_or(0, Buf::remaining);
         }
-        assert!(length == PAGE.len() || head.status == StatusCode::NOT_MODIFIED);
+        assert!(length == self.body || head.status == StatusCode::NOT_MODIFIED);
         black_box(&head);
     }
 }
 
-/// Answers at once with 1 KiB and four headers, all static: the cheapest response there can be.
+impl Keys {
+    #[inline]
+    pub fn pick(self, number: u64) -> Option<u64> {
+        match self {
+            Self::One => None,
+            // The multiplier is prime, so this visits every key.
+            Self::Uniform(keys) => Some(number * 7919 % keys),
+            Self::Zipf(keys) if number < keys => Some(number),
+            Self::Zipf(keys) => {
+                let evenly_spread =
+                    (number.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 11) as f64 / (1u64 << 53) as f64;
+                Some((keys as f64).powf(evenly_spread) as u64 - 1)
+            }
+            Self::Distinct => Some(number),
+        }
+    }
+}
+
+/// As hyper does it: the values are slices of one buffer.
+fn parse(text: &str) -> HeaderMap {
+    let buffer = Bytes::copy_from_slice(text.as_bytes());
+    let mut headers = HeaderMap::with_capacity(text.lines().count());
+    for line in buffer.split(|&byte| byte == b'\n') {
+        let (name, value) = line.split_at(line.iter().position(|&byte| byte == b':').unwrap());
+        headers.append(
+            HeaderName::from_bytes(name).unwrap(),
+            HeaderValue::from_maybe_shared(buffer.slice_ref(&value[2..])).unwrap(),
+        );
+    }
+    headers
+}
+
+/// Answers at once, with the cheapest response that there can be.
 #[derive(Clone, Copy)]
 pub struct Origin(pub Workload);
 
@@ -100,13 +180,25 @@ impl Future for Origin {
 
     fn poll(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Self::Output> {
         count_origin_call();
-        let mut response = Response::new(Full::new(Bytes::from_static(&PAGE)));
+        let mut response = Response::new(Full::new(Bytes::from_static(&PAGE[..self.0.body])));
         let headers = response.headers_mut();
+        if self.0.kind == Kind::Browser {
+            *headers = parse(
+                "content-type: text/html\ncache-control: public, max-age=3600\netag: \"v1\"\ncontent-language: en",
+            );
+            return Poll::Ready(Ok(response));
+        }
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-        headers.insert(CACHE_CONTROL, HeaderValue::from_static("public, max-age=3600"));
+        match self.0.kind {
+            Kind::Stale => headers.insert(
+                CACHE_CONTROL,
+                HeaderValue::from_static("max-age=0, stale-while-revalidate=3600"),
+            ),
+            _ => headers.insert(CACHE_CONTROL, HeaderValue::from_static("public, max-age=3600")),
+        };
         headers.insert(ETAG, TAG);
-        match self.0 {
-            Workload::Vary => headers.insert(VARY, HeaderValue::from_static("accept-encoding")),
+        match self.0.kind {
+            Kind::Vary => headers.insert(VARY, HeaderValue::from_static("accept-encoding")),
             _ => headers.insert(CONTENT_LANGUAGE, HeaderValue::from_static("en")),
         };
         Poll::Ready(Ok(response))

@@ -59,8 +59,10 @@ impl Dialect for Unary {
     }
 
     fn conclude(stored: &Stored) -> Conclusion {
-        match wire::code(stored.trailers.as_deref().unwrap_or(&stored.headers)) {
-            Some(Code::Ok) if wire::only_message(&stored.body).is_none() => Conclusion::Stream,
+        match wire::code(stored.trailers.as_deref().unwrap_or(&stored.content.headers)) {
+            Some(Code::Ok) if wire::only_message(&stored.content.body).is_none() => {
+                Conclusion::Stream
+            }
             Some(code) => conclusion_of(code),
             None => Conclusion::Failure,
         }

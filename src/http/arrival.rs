@@ -97,17 +97,19 @@ impl<'a, D: Dialect, B: Body<Data = Bytes, Error: Into<BoxError>>, E> Arrival<'a
                 return Verdict::Unshareable(Reason::TooLarge);
             }
             Collected::Whole(data, trailers) => (data, trailers),
-            _ if self.is_failure => return Self::bare_failure(stored.status, &stored.headers),
+            _ if self.is_failure => {
+                return Self::bare_failure(stored.status, &stored.content.headers);
+            }
             Collected::Broken => return Verdict::Failed(Http::<D>::lost()),
             Collected::Overflow(reason) => return Verdict::Unshareable(reason),
         };
         stored.is_head_only = self.asked.admitted.is_head && data.is_empty();
-        let is_cut =
-            declared_length(&stored.headers).is_some_and(|length| length != data.len() as u64);
+        let is_cut = declared_length(&stored.content.headers)
+            .is_some_and(|length| length != data.len() as u64);
         if is_cut && !stored.is_head_only && stored.status != StatusCode::NO_CONTENT {
             return Verdict::Failed(Http::<D>::lost());
         }
-        stored.body = data;
+        stored.content.body = data;
         stored.age_when_stored = sharing.age + arrived.elapsed();
         if let Some(trailers) = &trailers {
             stored.set_trailers(trailers, &sharing.private_headers);
@@ -156,7 +158,7 @@ impl<'a, D: Dialect, B: Body<Data = Bytes, Error: Into<BoxError>>, E> Arrival<'a
             (Conclusion::Failure, _) => {
                 let summary = D::summarize(
                     stored.status,
-                    stored.trailers.as_deref().unwrap_or(&stored.headers),
+                    stored.trailers.as_deref().unwrap_or(&stored.content.headers),
                 );
                 return Verdict::Failed(Failure::whole(summary, stored, variant));
             }

@@ -29,7 +29,7 @@ impl<D: Dialect> Portable for Http<D> {
 
     fn encode_value(stored: &Stored) -> Option<Vec<u8>> {
         // What the guard added is left for the reader to add.
-        let mut headers = fields(&stored.headers);
+        let mut headers = fields(&stored.content.headers);
         headers.retain(|(name, _)| *name != AGE);
         if let Some(ours) = headers
             .iter()
@@ -41,7 +41,7 @@ impl<D: Dialect> Portable for Http<D> {
         let packed: Packed = (
             stored.status.as_u16(),
             headers,
-            Raw::new(&stored.body),
+            Raw::new(&stored.content.body),
             stored.trailers.as_deref().map(fields),
             millis(stored.age_when_stored),
             stored.is_head_only,
@@ -59,7 +59,7 @@ impl<D: Dialect> Portable for Http<D> {
         let (status, headers, body, trailers, age_when_stored, is_head_only, tags, lifetime): Packed = rmp_serde::from_slice(bytes).ok()?;
         let mut stored =
             Stored::new(&head(status, headers)?.into_parts().0, &[], self.rules.reporting.header);
-        stored.body = Bytes::copy_from_slice(body);
+        stored.content.body = Bytes::copy_from_slice(body);
         if let Some(trailers) = trailers {
             stored.set_trailers(&header_map(trailers)?, &[]);
         }

@@ -266,3 +266,22 @@ async fn a_targeted_field_replaces_cache_control_and_expires() {
         assert_eq!(served_for(guard, headers, 200).await, *seconds, "{headers:?}");
     }
 }
+
+#[test]
+fn a_hot_response_is_the_same_on_every_thread() {
+    let site = Site::versions(
+        strict(),
+        200,
+        &[("cache-control", "max-age=999"), ("x-a", "1"), ("x-a", "2")],
+    );
+    let runtime = || tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+    runtime().block_on(site.get());
+    let hammer = async || {
+        for _ in 0..20_000 {
+            let got = site.get().await;
+            assert_eq!([got.header("x-a"), got.cache_status(), got.body], ["1, 2", "hit", "v1"]);
+            assert!(got.headers.len() == 5 && got.headers.contains_key("age"));
+        }
+    };
+    std::thread::scope(|scope| _ = [(); 3].map(|()| scope.spawn(|| runtime().block_on(hammer()))));
+}

@@ -6,6 +6,7 @@ mod conditional;
 mod directives;
 mod failure;
 mod lifetime;
+mod replica;
 mod revalidation;
 mod sharing;
 mod stored;

@@ -14,13 +14,14 @@ impl Stored {
     pub(crate) fn has_validator(&self) -> bool {
         self.status == StatusCode::OK
             && !self.is_head_only
-            && (self.headers.contains_key(ETAG) || self.headers.contains_key(LAST_MODIFIED))
+            && (self.content.headers.contains_key(ETAG)
+                || self.content.headers.contains_key(LAST_MODIFIED))
     }
 }
 
 pub(crate) fn add_validators(request: &mut HeaderMap, stored: &Stored) {
     for (validator, condition) in [(ETAG, IF_NONE_MATCH), (LAST_MODIFIED, IF_MODIFIED_SINCE)] {
-        if let Some(value) = stored.headers.get(validator) {
+        if let Some(value) = stored.content.headers.get(validator) {
             request.insert(condition, value.clone());
         }
     }
@@ -29,19 +30,19 @@ pub(crate) fn add_validators(request: &mut HeaderMap, stored: &Stored) {
 /// The stored response with the 304's headers, and whether it may be kept. A 304 that names another
 /// tag still answers this call, but must not update the store.
 pub(crate) fn freshen<B>(stored: &Stored, mut update: Parts) -> (Response<GuardBody<B>>, bool) {
-    let tags = stored.headers.get(ETAG).zip(update.headers.get(ETAG));
+    let tags = stored.content.headers.get(ETAG).zip(update.headers.get(ETAG));
     let is_same = tags.is_none_or(|(old, new)| opaque_tag(old) == opaque_tag(new));
     // These describe the stored bytes. So does the tag, down to whether it is weak.
     for name in [CONTENT_LENGTH, CONTENT_ENCODING, CONTENT_RANGE] {
         update.headers.remove(name);
     }
-    if stored.headers.contains_key(ETAG) {
+    if stored.content.headers.contains_key(ETAG) {
         update.headers.remove(ETAG);
     }
 
     let mut response =
-        Response::new(GuardBody::whole(stored.body.clone(), stored.trailers.clone()));
-    *response.headers_mut() = stored.headers.clone();
+        Response::new(GuardBody::whole(stored.content.body.clone(), stored.trailers.clone()));
+    *response.headers_mut() = stored.content.headers.clone();
     // And these the call that brought them.
     for name in [AGE, DATE, CACHE_STATUS] {
         response.headers_mut().remove(name);

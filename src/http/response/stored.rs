@@ -7,6 +7,7 @@ use http::header::{AGE, CACHE_STATUS, CONNECTION};
 use http::response::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 
+use super::replica::{Content, Replicas};
 use super::{Share, Tags, values};
 use crate::CacheStatus;
 use crate::http::GuardBody;
@@ -17,8 +18,8 @@ use crate::http::syntax::members;
 pub struct Stored {
     pub(crate) status: StatusCode,
     /// Laid out for a hit to clone: `Age` comes first, and the last `Cache-Status` is ours.
-    pub(crate) headers: HeaderMap,
-    pub(crate) body: Bytes,
+    pub(crate) content: Content,
+    replicas: Replicas,
     pub(crate) trailers: Option<Box<HeaderMap>>,
     pub(crate) age_when_stored: Duration,
     /// It is empty, and may have come from a handler for HEAD.
@@ -40,8 +41,8 @@ impl Stored {
         }
         Self {
             status: response.status,
-            headers,
-            body: Bytes::new(),
+            content: Content { headers, body: Bytes::new() },
+            replicas: Replicas::default(),
             trailers: None,
             age_when_stored: Duration::ZERO,
             is_head_only: false,
@@ -64,8 +65,9 @@ impl Stored {
     pub(crate) fn replay<B>(&self, stored_for: Duration) -> Response<GuardBody<B>> {
         // Each part is made well before it is moved, which spares the processor a stall apiece.
         let age = values::seconds(self.age(stored_for).as_secs());
-        let data = self.body.clone();
-        let mut headers = self.headers.clone();
+        let content = self.replicas.pick(&self.content, stored_for);
+        let data = content.body.clone();
+        let mut headers = content.headers.clone();
         if let Some(first) = headers.values_mut().next() {
             *first = age;
         }
@@ -108,8 +110,8 @@ impl Stored {
         let tags =
             self.tags.iter().flat_map(|tags| &tags.0).map(|tag| size_of::<String>() + tag.len());
         PER_RESPONSE
-            + self.body.len()
-            + size(&self.headers)
+            + self.content.body.len()
+            + size(&self.content.headers)
             + self.trailers.as_deref().map_or(0, size)
             + tags.sum::<usize>()
     }
@@ -120,7 +122,7 @@ fn copy_shareable(from: &HeaderMap, private: &[HeaderName], to: &mut HeaderMap) 
     for (name, value) in from {
         let is_nominated = nominated.iter().any(|it| it.eq_ignore_ascii_case(name.as_ref()));
         if !is_nominated && !is_leaders_alone(name.as_str()) && !private.contains(name) {
-            to.append(name, values::interned(name, value).unwrap_or_else(|| values::copied(value)));
+            to.append(name, values::detached(name, value));
         }
     }
 }

@@ -9,7 +9,8 @@ use http::{HeaderName, HeaderValue};
 
 /// Headers that have few values across a whole site.
 #[rustfmt::skip]
-const REPETITIVE: [&str; 20] = [
+const REPETITIVE: [&str; 21] = [
+    "cache-status",
     "content-type", "cache-control", "vary", "content-encoding", "content-language", "server",
     "accept-ranges", "cdn-cache-control", "content-security-policy", "strict-transport-security",
     "referrer-policy", "permissions-policy", "x-content-type-options", "x-frame-options",
@@ -19,9 +20,19 @@ const REPETITIVE: [&str; 20] = [
 const VALUES_EACH: usize = 16;
 const LONGEST: usize = 512;
 
+/// An equal of `value` that shares no allocation with it. A parsed value would pin its whole read
+/// buffer.
+pub(super) fn detached(name: &HeaderName, value: &HeaderValue) -> HeaderValue {
+    interned(name, value).unwrap_or_else(|| {
+        let mut copy = HeaderValue::from_bytes(value.as_bytes()).expect("a copy of a valid value");
+        copy.set_sensitive(value.is_sensitive());
+        copy
+    })
+}
+
 /// A static equal of `value`, if it is among the first few that the process has seen for a
-/// repetitive header. They are never freed, and come to 160 KiB at the very most.
-pub(super) fn interned(name: &HeaderName, value: &HeaderValue) -> Option<HeaderValue> {
+/// repetitive header. They are never freed, and come to under 200 KiB at the very most.
+fn interned(name: &HeaderName, value: &HeaderValue) -> Option<HeaderValue> {
     static KNOWN: [[OnceLock<HeaderValue>; VALUES_EACH]; REPETITIVE.len()] =
         [const { [const { OnceLock::new() }; VALUES_EACH] }; REPETITIVE.len()];
 
@@ -29,13 +40,6 @@ pub(super) fn interned(name: &HeaderName, value: &HeaderValue) -> Option<HeaderV
     let text = value.to_str().ok().filter(|text| text.len() <= LONGEST && !value.is_sensitive())?;
     let leak = || HeaderValue::from_static(text.to_owned().leak());
     known.iter().map(|slot| slot.get_or_init(leak)).find(|known| *known == value).cloned()
-}
-
-/// `value` in an allocation of its own: a parsed one would pin its whole read buffer.
-pub(super) fn copied(value: &HeaderValue) -> HeaderValue {
-    let mut copy = HeaderValue::from_bytes(value.as_bytes()).expect("a copy of a valid value");
-    copy.set_sensitive(value.is_sensitive());
-    copy
 }
 
 /// A number of seconds. Those under 10,000 are cut from a table, with no allocation.
