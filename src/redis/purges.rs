@@ -12,6 +12,9 @@ use super::scripts::{PURGE, SYNC, member, purge_of};
 use crate::sync::lock;
 use crate::tier::{Purge, Scope, TierError};
 
+/// Purges as the log holds them, each with its number.
+type Page = Vec<(u64, Vec<u8>)>;
+
 /// Past this, the purges made without Redis are replayed as one of everything.
 const MOST_UNSENT: usize = 10_000;
 const BATCH: usize = 500;
@@ -135,14 +138,8 @@ impl Client {
         loop {
             let known = lock(&self.purges).known;
             let mut script = SYNC.key(&self.names.log);
-            let (time, head, floor, born, through, page): (
-                u64,
-                u64,
-                u64,
-                u64,
-                u64,
-                Vec<(u64, Vec<u8>)>,
-            ) = self.in_time(script.arg(known).invoke_async(connection)).await?;
+            let (time, head, floor, born, through, page): (u64, u64, u64, u64, u64, Page) =
+                self.in_time(script.arg(known).invoke_async(connection)).await?;
             *lock(&self.clock) =
                 Some((UNIX_EPOCH + Duration::from_micros(time), tokio::time::Instant::now()));
 

@@ -14,9 +14,10 @@ use crate::site::*;
 #[tokio::test(start_paused = true)]
 async fn each_request_is_warmed_or_says_why_not() {
     let slow = async || {
-        Body::from_stream(
-            stream::iter(0..3).then(async |_| Ok::<_, String>(sleep(secs(1)).await).map(|()| "a")),
-        )
+        Body::from_stream(stream::iter(0..3).then(async |_| {
+            sleep(secs(1)).await;
+            Ok::<_, String>("a")
+        }))
     };
     let guard = usual().build();
     let api = Router::new()
