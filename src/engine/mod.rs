@@ -132,7 +132,8 @@ impl<P: Protocol> Engine<P> {
         &self,
         key: &mut K,
         narrow: impl FnOnce(&mut K, &P::Split),
-        replay: impl FnOnce(&P::Value, Duration) -> Option<T>,
+        accepts: impl FnOnce(&P::Value, Duration) -> bool,
+        replay: impl FnOnce(&P::Value, Duration) -> T,
     ) -> Option<T>
     where
         P::Key: Borrow<Q>,
@@ -156,7 +157,11 @@ impl<P: Protocol> Engine<P> {
             entry.set_due();
             return None;
         }
-        replay(&entry.value, age).inspect(|_| self.observer().count(Count::Hit))
+        accepts(&entry.value, age).then(|| {
+            // First, so that the replay is built where it is returned.
+            self.observer().count(Count::Hit);
+            replay(&entry.value, age)
+        })
     }
 
     /// A number in `[0, 1)`.

@@ -109,9 +109,9 @@ where
         key,
         |key, vary| vary.narrow(key, request),
         |stored, stored_for| {
-            let suits = admitted.accepts(&engine.protocol.rules, request, stored, Some(stored_for));
-            suits.then(|| stored.replay(stored_for))
+            admitted.accepts(&engine.protocol.rules, request, stored, Some(stored_for))
         },
+        |stored, stored_for| stored.replay(stored_for),
     );
     match &mut hit {
         Some(response) => {

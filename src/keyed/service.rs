@@ -50,7 +50,7 @@ where
             return future::bypass(engine, &mut self.inner, request, WrapError);
         };
         if let Some(value) =
-            engine.hit::<K, K, V>(&mut key, |_, _| {}, |value, _| Some(value.clone()))
+            engine.hit::<K, K, V>(&mut key, |_, _| {}, |_, _| true, |value, _| value.clone())
         {
             return ResponseFuture::ready(Ok(value));
         }

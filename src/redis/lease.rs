@@ -4,8 +4,9 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, OptionFuture, join};
 use redis::Value;
+use redis::aio::MultiplexedConnection;
 use tokio::sync::{Notify, watch};
 use tokio::task::AbortHandle;
 use tokio::time::timeout;
@@ -19,6 +20,7 @@ use crate::tier::{Answer, Key, Label, Lease, Query, Record, TierError, Write};
 const POLL: Duration = Duration::from_millis(500);
 /// How long the waiters of a lease have to read its news.
 const NEWS_LIFE: Duration = Duration::from_secs(5);
+const MOST_LOST_RACES: u8 = 8;
 const LONGEST_LIFE: Duration = Duration::from_secs(7 * 86_400);
 
 impl Client {
@@ -32,7 +34,8 @@ impl Client {
 
     async fn ask_until_answered(self: &Arc<Self>, query: &Query) -> Result<Answer, TierError> {
         let (token, labels) = (rand::random::<[u8; 16]>(), pack_labels(&query.labels));
-        let mut news_after = query.news_after;
+        let (mut news_after, mut lost_races) = (query.news_after, 0);
+        let names = self.names.of(&query.key);
         // Before asking, or the wake-up could come between the answer and the wait.
         let mut wake = Awaited::new(self, query.key);
         loop {
@@ -43,11 +46,7 @@ impl Client {
             let mut script = ACQUIRE.key(&self.names.log);
             let micros =
                 |duration: Duration| u64::try_from(duration.as_micros()).unwrap_or(u64::MAX);
-            script
-                .key(&self.names.of(&query.key)[..])
-                .arg(&token[..])
-                .arg(millis(self.lease_time))
-                .arg(&labels);
+            script.key(&names[..]).arg(&token[..]).arg(millis(self.lease_time)).arg(&labels);
             script
                 .arg(query.newer_than)
                 .arg(micros(query.younger_than))
@@ -60,8 +59,12 @@ impl Client {
                     .arg(u8::from(query.preempt));
             }
 
-            let mut reply: Vec<Value> = self.run(&script).await?;
-            let Some((Value::BulkString(kind), fields)) = reply.split_first_mut() else { break };
+            // A node with no copy will want the record, so both go in one round trip.
+            let wants_record = query.newer_than == 0 && news_after.is_none() && !query.preempt;
+            let early = OptionFuture::from(wants_record.then(|| self.read(names[0].as_bytes())));
+            let (reply, early) = join(self.run::<Vec<Value>>(&script), early).await;
+            let reply = reply?;
+            let Some((Value::BulkString(kind), fields)) = reply.split_first() else { break };
             match (&kind[..], fields) {
                 (
                     b"record",
@@ -69,16 +72,23 @@ impl Client {
                         Value::Int(version),
                         Value::Int(age),
                         Value::Int(outdated),
-                        Value::BulkString(data),
+                        Value::BulkString(name),
                     ],
                 ) => {
                     let (version, age) = (*version as u64, Duration::from_micros(*age as u64));
-                    return Ok(Answer::Record(Record {
-                        version,
-                        age,
-                        is_outdated: *outdated == 1,
-                        data: std::mem::take(data),
-                    }));
+                    let read = match early {
+                        Some(read) => read,
+                        None => self.read(name).await,
+                    };
+                    match read? {
+                        Some((found, data)) if found == version => {
+                            let is_outdated = *outdated == 1;
+                            return Ok(Answer::Record(Record { version, age, is_outdated, data }));
+                        }
+                        // It was replaced between the two commands.
+                        _ if lost_races < MOST_LOST_RACES => lost_races += 1,
+                        _ => break,
+                    }
                 }
                 (b"lease", [Value::Int(version)]) => {
                     let terms = Terms {
@@ -108,6 +118,17 @@ impl Client {
             }
         }
         Err(TierError("Redis gave a reply that cannot be read".into()))
+    }
+
+    /// The version and data of a record.
+    async fn read(&self, name: &[u8]) -> Result<Option<(u64, Vec<u8>)>, TierError> {
+        let mut command = redis::cmd("HMGET");
+        command.arg(name).arg("version").arg("data");
+        // Unlike a query, this gives a refusal as a value: a key of another type is no outage.
+        let send = |mut connection: MultiplexedConnection| async move {
+            connection.send_packed_command(&command).await
+        };
+        Ok(redis::from_redis_value(self.over_link(send).await?).ok())
     }
 }
 

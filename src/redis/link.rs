@@ -43,6 +43,15 @@ impl Client {
         &self,
         script: &ScriptInvocation<'_>,
     ) -> Result<T, TierError> {
+        self.over_link(|mut connection| async move { script.invoke_async(&mut connection).await })
+            .await
+    }
+
+    /// Takes the link down if `operation` fails or is late.
+    pub(super) async fn over_link<T, F: Future<Output = RedisResult<T>>>(
+        &self,
+        operation: impl FnOnce(MultiplexedConnection) -> F,
+    ) -> Result<T, TierError> {
         let deadline = Instant::now() + self.timeout;
         if matches!(*self.link.borrow(), Link::Starting) {
             let mut link = self.link.subscribe();
@@ -52,14 +61,14 @@ impl Client {
             )
             .await;
         }
-        let (mut connection, used) = match &*self.link.borrow() {
+        let (connection, used) = match &*self.link.borrow() {
             Link::Up { connection, session } => (connection.clone(), *session),
             Link::Down(problem) => {
                 return Err(TierError(format!("Redis is unavailable: {problem}")));
             }
             Link::Starting => return Err(TierError("Redis has not answered yet".into())),
         };
-        self.in_time(script.invoke_async(&mut connection)).await.map_err(|error| {
+        self.in_time(operation(connection)).await.map_err(|error| {
             self.take_down(Some(used), &error);
             TierError(format!("Redis is unavailable: {error}"))
         })

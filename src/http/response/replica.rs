@@ -9,8 +9,9 @@ use std::sync::atomic::{AtomicU32, AtomicUsize};
 use std::time::Duration;
 
 use bytes::Bytes;
+use crossbeam_utils::CachePadded;
 use http::header::AGE;
-use http::{HeaderMap, HeaderName};
+use http::{HeaderMap, HeaderName, HeaderValue};
 use thread_local::ThreadLocal;
 
 use super::values;
@@ -37,14 +38,14 @@ pub(super) struct Replicas {
     copies: OnceLock<Box<Copies>>,
 }
 
-struct Copies(ThreadLocal<Content>);
+struct Copies(CachePadded<ThreadLocal<CachePadded<Content>>>);
 
 impl Replicas {
     /// `original`, or this thread's copy of it.
     #[inline]
     pub fn pick<'a>(&'a self, original: &'a Content, stored_for: Duration) -> &'a Content {
         if let Some(copies) = self.copies.get() {
-            return copies.0.get_or(|| copy(original));
+            return copies.0.get_or(|| copy(original).into());
         }
         let window = (stored_for.as_secs() as u32) << 14 | stored_for.subsec_nanos() >> 24 << 8;
         match self.heat.load(Relaxed).wrapping_sub(window) {
@@ -61,7 +62,7 @@ impl Replicas {
         if original.headers.len() <= MOST_LINES
             && REPLICATED.fetch_update(Relaxed, Relaxed, one_more).is_ok()
         {
-            _ = self.copies.set(Box::new(Copies(ThreadLocal::new())));
+            _ = self.copies.set(Box::new(Copies(CachePadded::default())));
         }
     }
 }
@@ -72,17 +73,31 @@ impl Drop for Copies {
     }
 }
 
-/// The body's bytes stay shared; only its reference count is new.
+/// The bytes stay shared; only the reference counts are new.
 #[cold]
 fn copy(original: &Content) -> Content {
     let mut headers = HeaderMap::with_capacity(original.headers.keys_len());
     for (name, value) in &original.headers {
         let own_name = HeaderName::from_bytes(name.as_ref()).expect("a copy of a valid name");
-        // `Age` is replaced in every clone.
-        headers.append(
-            own_name,
-            if name == AGE { value.clone() } else { values::detached(name, value) },
-        );
+        // `Age` is static, and is replaced in every clone.
+        let fixed = if name == AGE { Some(value.clone()) } else { values::interned(name, value) };
+        let own_value = fixed.unwrap_or_else(|| {
+            let bytes = Bytes::from_owner(Apart(value.clone()));
+            let mut own = HeaderValue::from_maybe_shared(bytes).expect("a copy of a valid value");
+            own.set_sensitive(value.is_sensitive());
+            own
+        });
+        headers.append(own_name, own_value);
     }
-    Content { headers, body: Bytes::from_owner(original.body.clone()) }
+    Content { headers, body: Bytes::from_owner(Apart(original.body.clone())) }
+}
+
+/// An owner of bytes whose reference count has a cache line to itself.
+#[repr(align(128))]
+struct Apart<T>(T);
+
+impl<T: AsRef<[u8]>> AsRef<[u8]> for Apart<T> {
+    fn as_ref(&self) -> &[u8] {
+        self.0.as_ref()
+    }
 }

@@ -32,7 +32,7 @@ pub(super) fn detached(name: &HeaderName, value: &HeaderValue) -> HeaderValue {
 
 /// A static equal of `value`, if it is among the first few that the process has seen for a
 /// repetitive header. They are never freed, and come to under 200 KiB at the very most.
-fn interned(name: &HeaderName, value: &HeaderValue) -> Option<HeaderValue> {
+pub(super) fn interned(name: &HeaderName, value: &HeaderValue) -> Option<HeaderValue> {
     static KNOWN: [[OnceLock<HeaderValue>; VALUES_EACH]; REPETITIVE.len()] =
         [const { [const { OnceLock::new() }; VALUES_EACH] }; REPETITIVE.len()];
 

@@ -1,4 +1,5 @@
--- Gives a record, grants the lease, or says that another node holds it.
+-- Names a record, grants the lease, or says that another node holds it. The node reads a record's
+-- data itself, since Lua would copy and hash every byte.
 
 local RECORD, LEASE, NEWS = KEYS[2], KEYS[3], KEYS[4]
 local token, lease_time, labels = ARGV[1], ARGV[2], ARGV[3]
@@ -31,9 +32,9 @@ end
 ---@param oldest number
 ---@return table?
 local function offer(key, after, oldest)
-  local found = redis.pcall('HMGET', key, 'version', 'stamp', 'time', 'tags', 'data')
+  local found = redis.pcall('HMGET', key, 'version', 'stamp', 'time', 'tags')
   local version, stamp, written = tonumber(found[1]), tonumber(found[2]), tonumber(found[3])
-  if not (version and stamp and written and found[4] and found[5]) then
+  if not (version and stamp and written and found[4] and redis.call('HEXISTS', key, 'data') == 1) then
     return redis.call('DEL', key) == 1 and { 'foreign' } or nil
   end
   local age = math.max(time - written, 0)
@@ -48,7 +49,7 @@ local function offer(key, after, oldest)
     -- So that it stays above the floor, and is quick to check next time.
     redis.call('HSET', key, 'stamp', digits(head))
   end
-  return { 'record', version, age, outdated and 1 or 0, found[5] }
+  return { 'record', version, age, outdated and 1 or 0, key }
 end
 
 if not preempt then
