@@ -139,7 +139,7 @@ fn enclosing_spans() -> Vec<&'static str> {
 #[tokio::test(start_paused = true)]
 async fn calls_and_refreshes_run_in_their_callers_span_and_context() {
     tokio::task_local!(static USER: &'static str);
-    let _subscriber = tracing::subscriber::set_default(tracing_subscriber::registry());
+    let _subscriber = crate::subscriber::set(tracing_subscriber::registry());
     let seen = Arc::new(Mutex::new(Vec::new()));
     let log = seen.clone();
     let origin = Origin::new(move |_, _| {

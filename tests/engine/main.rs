@@ -2,6 +2,8 @@
 
 #[path = "../support/rig.rs"]
 mod rig;
+#[path = "../support/subscriber.rs"]
+mod subscriber;
 
 mod breaker;
 mod budget;
@@ -12,6 +14,7 @@ mod keyed;
 mod options;
 mod scenarios;
 mod schedules;
+mod simulation;
 mod staleness;
 mod statistics;
 mod stats;

@@ -22,7 +22,7 @@ impl Write for Log {
 async fn logged_by(act: impl AsyncFnOnce(&Site)) -> Vec<String> {
     let log = Log::default();
     let writer = log.clone();
-    let _subscriber = tracing::subscriber::set_default(
+    let _subscriber = crate::subscriber::set(
         tracing_subscriber::fmt().with_writer(move || writer.clone()).finish(),
     );
     let site = Site::versions(usual(), 200, &[]);

@@ -1,5 +1,8 @@
 //! The HTTP layer, through its public interface.
 
+#[path = "../support/subscriber.rs"]
+mod subscriber;
+
 mod advice;
 mod bodies;
 mod body_keys;

@@ -1,5 +1,8 @@
 //! Metrics, alerts, traces and statuses, as an operator meets them.
 
+#[path = "../support/subscriber.rs"]
+mod subscriber;
+
 #[path = "../http/site.rs"]
 #[expect(dead_code)]
 mod site;
@@ -154,7 +157,7 @@ impl Layer<Registry> for Spans {
 #[tokio::test(start_paused = true)]
 async fn a_fill_has_a_span_that_its_waiters_link_to() {
     let spans = Spans::default();
-    let _subscriber = tracing::subscriber::set_default(Registry::default().with(spans.clone()));
+    let _subscriber = crate::subscriber::set(Registry::default().with(spans.clone()));
     let site = Site::versions(usual(), 200, &[]);
     let (leader, waiter) = (tracing::info_span!("leader"), || tracing::info_span!("waiter"));
     tokio::join!(biased; site.get().instrument(leader), site.get().instrument(waiter()), site.get().instrument(waiter()));
