@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::{BoxFuture, OptionFuture, join};
-use redis::Value;
 use redis::aio::MultiplexedConnection;
+use redis::{ScriptInvocation, Value};
 use tokio::sync::{Notify, watch};
 use tokio::task::AbortHandle;
 use tokio::time::timeout;
@@ -20,6 +20,7 @@ use crate::tier::{Answer, Key, Label, Lease, Query, Record, TierError, Write};
 const POLL: Duration = Duration::from_millis(500);
 /// How long the waiters of a lease have to read its news.
 const NEWS_LIFE: Duration = Duration::from_secs(5);
+/// How often a record may be replaced between being named and being read.
 const MOST_LOST_RACES: u8 = 8;
 const LONGEST_LIFE: Duration = Duration::from_secs(7 * 86_400);
 
@@ -43,21 +44,7 @@ impl Client {
                 return Err(TierError("purges are waiting to be replayed".into()));
             }
             let mut link = self.link.subscribe();
-            let mut script = ACQUIRE.key(&self.names.log);
-            let micros =
-                |duration: Duration| u64::try_from(duration.as_micros()).unwrap_or(u64::MAX);
-            script.key(&names[..]).arg(&token[..]).arg(millis(self.lease_time)).arg(&labels);
-            script
-                .arg(query.newer_than)
-                .arg(micros(query.younger_than))
-                .arg(news_after.map_or(String::new(), |it| it.to_string()));
-            {
-                let purges = lock(&self.purges);
-                script
-                    .arg(purges.known)
-                    .arg(&purges.by_prefix(&query.paths)[..])
-                    .arg(u8::from(query.preempt));
-            }
+            let script = self.acquire_script(query, &names, &token, &labels, news_after);
 
             // A node with no copy will want the record, so both go in one round trip.
             let wants_record = query.newer_than == 0 && news_after.is_none() && !query.preempt;
@@ -118,6 +105,25 @@ impl Client {
             }
         }
         Err(TierError("Redis gave a reply that cannot be read".into()))
+    }
+
+    fn acquire_script(
+        &self,
+        query: &Query,
+        names: &[String],
+        token: &[u8],
+        labels: &[u8],
+        news_after: Option<u64>,
+    ) -> ScriptInvocation<'static> {
+        let younger_than = u64::try_from(query.younger_than.as_micros()).unwrap_or(u64::MAX);
+        let mut script = ACQUIRE.key(&self.names.log);
+        script.key(names).arg(token).arg(millis(self.lease_time)).arg(labels);
+        script.arg(query.newer_than).arg(younger_than);
+        script.arg(news_after.map_or(String::new(), |it| it.to_string()));
+        let purges = lock(&self.purges);
+        script.arg(purges.known).arg(&purges.by_prefix(&query.paths)[..]);
+        script.arg(u8::from(query.preempt));
+        script
     }
 
     /// The version and data of a record.
@@ -236,7 +242,7 @@ impl Lease for RedisLease {
         writes: Vec<Write>,
     ) -> BoxFuture<'static, ()> {
         let release = self.terms.take().map(|terms| terms.release(tags, writes));
-        Box::pin(async { _ = futures_util::future::OptionFuture::from(release).await })
+        Box::pin(async { _ = OptionFuture::from(release).await })
     }
 }
 
