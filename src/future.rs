@@ -16,6 +16,8 @@ use crate::Shed;
 use crate::engine::{Engine, Fate, Protocol};
 use crate::observe::Count;
 
+const POLLED_AGAIN: &str = "polled after completion";
+
 /// Turns the inner service's result into the guard's, for a request that bypasses it.
 pub trait Finish<Inner> {
     /// The guard's result.
@@ -27,12 +29,7 @@ pub trait Finish<Inner> {
     #[doc(hidden)]
     fn shed(&mut self, shed: Shed) -> Self::Output;
 
-    #[doc(hidden)]
-    fn may_purge(&self) -> bool {
-        false
-    }
-
-    /// What `finish` began in the fleet, which must end before its result is returned.
+    /// The purge that `finish` began, which must end before its result is returned.
     #[doc(hidden)]
     fn aftermath(&mut self) -> Option<BoxFuture<'static, ()>> {
         None
@@ -79,6 +76,7 @@ pin_project! {
     enum State<F, M, Output> {
         Ready { output: Option<Output> },
         Bypass { #[pin] call: F, finish: M },
+        Purging { purge: BoxFuture<'static, ()>, output: Option<Output> },
         Boxed { future: BoxFuture<'static, Output> },
     }
 }
@@ -89,8 +87,8 @@ impl<F: Future, M: Finish<F::Output>> ResponseFuture<F, M> {
         Self { state: State::Ready { output: Some(output) } }
     }
 
-    pub(crate) fn boxed(future: impl Future<Output = M::Output> + Send + 'static) -> Self {
-        Self { state: State::Boxed { future: Box::pin(future) } }
+    pub(crate) fn boxed(future: BoxFuture<'static, M::Output>) -> Self {
+        Self { state: State::Boxed { future } }
     }
 }
 
@@ -112,15 +110,11 @@ where
         let count = errand.is_none().then_some(Count::Bypass(reason));
         if engine.counts_bypassed() {
             let (engine, inner) = (engine.clone(), inner.clone());
-            return ResponseFuture::boxed(async move {
+            return ResponseFuture::boxed(Box::pin(async move {
                 call_alone(&engine, count, inner, request, finish).await
-            });
+            }));
         }
         count.inspect(|count| engine.observer().count(*count));
-    }
-    if finish.may_purge() && engine.has_fleet() {
-        let call = inner.clone().oneshot(request);
-        return ResponseFuture::boxed(call.then(|result| conclude(finish, result)));
     }
     let readiness = inner.poll_ready(&mut Context::from_waker(Waker::noop()));
     if let Poll::Ready(Ok(())) = readiness {
@@ -131,7 +125,9 @@ where
     let polled = std::mem::replace(inner, unpolled);
     match readiness {
         Poll::Ready(Err(error)) => ResponseFuture::ready(finish.finish(Err(error))),
-        _ => ResponseFuture::boxed(async move { finish.finish(polled.oneshot(request).await) }),
+        _ => ResponseFuture::boxed(Box::pin(
+            polled.oneshot(request).then(|result| conclude(finish, result)),
+        )),
     }
 }
 
@@ -139,13 +135,18 @@ impl<F: Future, M: Finish<F::Output>> Future for ResponseFuture<F, M> {
     type Output = M::Output;
 
     #[inline]
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<M::Output> {
-        match self.project().state.project() {
-            StateProjection::Ready { output } => {
-                Poll::Ready(output.take().expect("polled after completion"))
-            }
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<M::Output> {
+        match self.as_mut().project().state.project() {
+            StateProjection::Ready { output } => Poll::Ready(output.take().expect(POLLED_AGAIN)),
             StateProjection::Bypass { call, finish } => {
-                Poll::Ready(finish.finish(ready!(call.poll(cx))))
+                let output = finish.finish(ready!(call.poll(cx)));
+                let Some(purge) = finish.aftermath() else { return Poll::Ready(output) };
+                self.as_mut().project().state.set(State::Purging { purge, output: Some(output) });
+                cx.waker().wake_by_ref();
+                Poll::Pending
+            }
+            StateProjection::Purging { purge, output } => {
+                purge.as_mut().poll(cx).map(|()| output.take().expect(POLLED_AGAIN))
             }
             StateProjection::Boxed { future } => future.as_mut().poll(cx),
         }

@@ -51,7 +51,7 @@ impl<P: Protocol> IntoFuture for Invalidation<P> {
     fn into_future(self) -> Self::IntoFuture {
         Box::pin(async move {
             match self.engine.purge_everywhere(&self.purges?, self.severity) {
-                Some(in_fleet) => in_fleet.await,
+                Some(unfinished) => unfinished.await,
                 None => Ok(()),
             }
         })

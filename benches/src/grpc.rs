@@ -1,4 +1,4 @@
-//! A gRPC hit against a handler that returns a constant.
+//! A guarded gRPC service against a handler that returns a constant.
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
@@ -16,28 +16,42 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
 use tower::{Layer, Service};
-use tower_stampede::{Grpc, StampedeGuard, StampedeGuardLayer};
+use tower_stampede::{Builder, Grpc, StampedeGuardLayer};
 
 use crate::harness::{Contender, Race, count_origin_call};
+use crate::peers::TTL;
 
 const METHOD: &str = "/shop.Catalog/GetProduct";
 const AT_ONCE: usize = 64;
 
 pub fn races() -> Vec<Race> {
-    let direct = || {
-        vec![
-            direct("constant handler", constant()).calling_origin(),
-            direct("tower-stampede", guarded()),
-        ]
+    let beside_constant = |guarded: fn() -> Contender| {
+        move || vec![direct("constant handler", constant(), |_| 7).calling_origin(), guarded()]
+    };
+    let hit = || direct("tower-stampede", guard().build().layer(constant()), |_| 7);
+    let stale = || {
+        let guard = guard().ttl(Duration::ZERO).stale_while_revalidate(TTL).max_background(0);
+        direct("tower-stampede", guard.build().layer(constant()), |_| 7)
+    };
+    let bypass = || {
+        let guard = StampedeGuardLayer::grpc(["/shop.Catalog/Other"]).build();
+        direct("tower-stampede", guard.layer(constant()), |_| 7).calling_origin()
+    };
+    let miss = || {
+        direct("tower-stampede", guard().build().layer(constant()), |number| number as u32)
+            .calling_origin()
     };
     let over_loopback = || {
         vec![
             over_loopback("constant handler", constant(), false),
-            over_loopback("tower-stampede", guarded(), true),
+            over_loopback("tower-stampede", guard().build().layer(constant()), true),
         ]
     };
     vec![
-        Race::new("gRPC hit", direct),
+        Race::new("gRPC hit", beside_constant(hit)),
+        Race::new("gRPC stale hit", beside_constant(stale)),
+        Race::new("gRPC bypass", beside_constant(bypass)),
+        Race::new("gRPC miss, store full", beside_constant(miss)).warmed_by(100_000),
         Race::new("gRPC over loopback, 64 hits at once", over_loopback).warmed_by(100),
     ]
 }
@@ -59,16 +73,17 @@ fn constant() -> CatalogServer<Constant> {
     CatalogServer::new(Constant(Product { id: 7, name: "x".repeat(1024) }))
 }
 
-fn guarded() -> StampedeGuard<CatalogServer<Constant>, Grpc> {
-    StampedeGuardLayer::grpc([METHOD]).ttl(Duration::from_secs(3600)).build().layer(constant())
+fn guard() -> Builder<Grpc> {
+    StampedeGuardLayer::grpc([METHOD]).ttl(TTL)
 }
 
-/// Encoded in advance, so that the client's work hides less of the server's.
-fn request() -> Request<Full<Bytes>> {
+/// Encoded here, so that a client's work hides less of the server's.
+fn request(id: u32) -> Request<Full<Bytes>> {
+    let varint = [0, 7, 14, 21].map(|shift| (id >> shift) as u8 | 0x80);
     Request::post(http::Uri::from_static("http://shop/shop.Catalog/GetProduct"))
         .header("content-type", "application/grpc")
         .header("te", "trailers")
-        .body(Full::new(Bytes::from_static(b"\0\0\0\0\x02\x08\x07")))
+        .body(Full::from([b"\0\0\0\0\x06\x08", &varint[..], &[(id >> 28) as u8]].concat()))
         .unwrap()
 }
 
@@ -80,15 +95,15 @@ async fn read(response: Response<impl Body>) -> bool {
     is_shared
 }
 
-fn direct<S, B: Body>(name: &'static str, service: S) -> Contender
+fn direct<S, B: Body>(name: &'static str, service: S, id: fn(u64) -> u32) -> Contender
 where
     S: Service<Request<Full<Bytes>>, Response = Response<B>, Error = Infallible>
         + Clone
         + Sync
         + 'static,
 {
-    Contender::new(name, service, async |service: &mut S, _| {
-        _ = read(service.call(request()).await.unwrap()).await
+    Contender::new(name, service, async move |service: &mut S, number| {
+        _ = read(service.call(request(id(number))).await.unwrap()).await
     })
 }
 
@@ -117,7 +132,7 @@ where
             Some(sender) => sender,
             None => connection.insert(connect(address).await),
         };
-        let responses: Vec<_> = (0..AT_ONCE).map(|_| sender.send_request(request())).collect();
+        let responses: Vec<_> = (0..AT_ONCE).map(|_| sender.send_request(request(7))).collect();
         let hits = join_all(
             responses.into_iter().map(async |response| read(response.await.unwrap()).await),
         )

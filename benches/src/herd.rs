@@ -1,12 +1,13 @@
 //! The time from an origin's answer until the last of its waiters has read it.
 
 use std::convert::Infallible;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use futures_util::future::BoxFuture;
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, WeakShared};
 use http::{Request, Response};
 use http_body::Body;
 use http_body_util::{BodyExt, Empty, Full};
@@ -50,9 +51,39 @@ impl<B> Service<Request<B>> for Gate {
     }
 }
 
+/// The least that collapsing can do: each waiter keeps its request, and clones the one response.
+#[derive(Clone)]
+pub struct Broadcast(Gate, Arc<Mutex<Option<WeakShared<<Gate as Service<Get>>::Future>>>>);
+
+type Get = Request<Empty<Bytes>>;
+
+impl Broadcast {
+    pub fn new(gate: Gate) -> Self {
+        Self(gate, Arc::default())
+    }
+}
+
+impl Service<Get> for Broadcast {
+    type Response = Response<Full<Bytes>>;
+    type Error = Infallible;
+    type Future = <Gate as Service<Get>>::Future;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Get) -> Self::Future {
+        let mut flight = self.1.lock().unwrap();
+        let running = flight.as_ref().and_then(WeakShared::upgrade);
+        let call = running.unwrap_or_else(|| self.0.call(Get::default()).shared());
+        *flight = call.downgrade();
+        call.inspect(|_| drop(request)).boxed()
+    }
+}
+
 pub fn release<S, Out>(name: &'static str, service: S, gate: Gate) -> Contender
 where
-    S: Service<Request<Empty<Bytes>>, Response = Response<Out>, Error = Infallible, Future: Send>
+    S: Service<Get, Response = Response<Out>, Error = Infallible, Future: Send>
         + Clone
         + Send
         + Sync

@@ -1,15 +1,10 @@
 //! The HTTP races.
 
-use std::time::Instant;
-
 use axum::Router;
-use bytes::Bytes;
-use http_body_util::Empty;
 use tower::Layer;
-use tower_stampede::{Http, Invalidation, StampedeGuardLayer};
 
 use crate::harness::{Contender, Race};
-use crate::herd::{Gate, release};
+use crate::herd::{Broadcast, Gate, release};
 use crate::peers::*;
 use crate::workload::{Keys, Kind, Origin, Workload};
 
@@ -36,6 +31,7 @@ pub fn races() -> Vec<Race> {
     let herd = || {
         let gate = Gate::new(MISSES);
         vec![
+            release("floor", Broadcast::new(gate.clone()), gate.clone()),
             release("tower-stampede", guard_layer(MISSES).layer(gate.clone()), gate),
             hitbox_herd(MISSES),
         ]
@@ -63,10 +59,12 @@ pub fn races() -> Vec<Race> {
         Race::new("HTTP hit with Vary", pair(Kind::Vary)),
         Race::new("HTTP 304 from the store", pair(Kind::Conditional)),
         Race::new("HTTP stale hit", pair(Kind::Stale)),
+        Race::new("HTTP stale hit", pair(Kind::Stale)).on_threads(2),
         Race::new("HTTP bypass", move || vec![floor(bypass), guard(bypass).calling_origin()]),
         Race::new("HTTP miss, store full", misses(1024)).warmed_by(100_000),
+        Race::new("HTTP miss, store full", misses(1024)).warmed_by(100_000).on_threads(2),
+        Race::new("HTTP miss, 100 B, store full", misses(100)).warmed_by(200_000),
         Race::new("Releasing 10,000 HTTP waiters", herd).warmed_by(1),
-        Race::new("Invalidating one path", purges).warmed_by(100),
     ]
 }
 
@@ -85,32 +83,4 @@ fn routers() -> Vec<Contender> {
             app().layer(axum_response_cache::CacheLayer::with_lifespan(TTL)),
         ),
     ]
-}
-
-/// The cost must not grow with the store.
-fn purges() -> Vec<Contender> {
-    let among = |name, keys| {
-        let workload = Workload { keys: Keys::Zipf(keys), body: 100, ..USUAL };
-        let layer = guard_layer(workload);
-        let mut service = layer.layer(Origin(workload));
-        let fill = async {
-            for key in 0..keys {
-                workload.send::<_, Empty<Bytes>, _>(&mut service, key).await;
-            }
-        };
-        tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap().block_on(fill);
-        let purge = |layer: &StampedeGuardLayer, key| -> Invalidation<Http> {
-            layer.invalidate_path(format!("/products/{key}"))
-        };
-        let operation = async move |service: &mut _, number| {
-            let key = number * 7919 % keys;
-            let began = Instant::now();
-            purge(&layer, key).await.unwrap();
-            let took = began.elapsed();
-            workload.send::<_, Empty<Bytes>, _>(service, key).await;
-            took
-        };
-        Contender::timing_itself(name, service, operation).calling_origin()
-    };
-    vec![among("of 1,000", 1000), among("of 1,000,000", 1_000_000)]
 }

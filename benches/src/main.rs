@@ -7,6 +7,7 @@
 //! A full stop ends a title, so `"HTTP hit."` runs that one alone. `ONLY=floor,tower-stampede`
 //! picks contenders.
 
+mod budget;
 mod fleet;
 mod grpc;
 mod harness;
@@ -15,6 +16,7 @@ mod http;
 mod keyed;
 mod loopback;
 mod peers;
+mod purges;
 mod store;
 mod workload;
 
@@ -30,10 +32,19 @@ fn main() {
 }
 
 fn run(filter: &str) {
-    let races =
-        [http::races(), grpc::races(), keyed::races(), fleet::races()].into_iter().flatten();
+    let races = [
+        http::races(),
+        grpc::races(),
+        keyed::races(),
+        budget::races(),
+        purges::races(),
+        fleet::races(),
+    ]
+    .into_iter()
+    .flatten();
     let mut jobs: Vec<(String, Box<dyn FnOnce()>)> =
         races.map(|race| (race.title.clone(), Box::new(|| race.run()) as _)).collect();
+    jobs.push(("Hits during a large purge".into(), Box::new(purges::stalls)));
     jobs.push(("Hit ratio".into(), Box::new(store::hit_ratios)));
     jobs.push(("Memory".into(), Box::new(store::memory)));
     jobs.push(("Hits over loopback".into(), Box::new(loopback::race)));

@@ -136,7 +136,8 @@ impl Keys {
                     (number.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 11) as f64 / (1u64 << 53) as f64;
                 Some((keys as f64).powf(evenly_spread) as u64 - 1)
             }
-            Self::Distinct => Some(number),
+            // Scattered, since keys in order would flatter an ordered index.
+            Self::Distinct => Some(number.wrapping_mul(0x9E37_79B9_7F4A_7C15) % (1 << 40)),
         }
     }
 }

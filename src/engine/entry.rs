@@ -1,8 +1,8 @@
 //! A shared value and what has happened to it since it arrived.
 
 use std::sync::Mutex;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -11,6 +11,9 @@ use super::freshness::{Freshness, Phase, Timetable};
 use super::{Label, Protocol, Ticket};
 use crate::origin::Backoff;
 use crate::sync::lock;
+
+/// How long one request's finding that a due entry can have no refresh holds for others.
+const LULL: Duration = Duration::from_millis(1);
 
 pub(crate) struct Entry<P: Protocol> {
     pub key: P::Key,
@@ -23,6 +26,8 @@ pub(crate) struct Entry<P: Protocol> {
     pub(super) freshness: Freshness,
     arrived: Instant,
     due: AtomicBool,
+    /// Its age, in nanoseconds, when the last lull began.
+    lull: AtomicU64,
     outdated: AtomicBool,
     was_read: AtomicBool,
     setbacks: Mutex<Setbacks>,
@@ -52,6 +57,7 @@ impl<P: Protocol> Entry<P> {
         labels: Box<[Label]>,
         ticket: Ticket,
         freshness: Freshness,
+        arrived: Instant,
         version: u64,
     ) -> Self {
         Self {
@@ -61,8 +67,9 @@ impl<P: Protocol> Entry<P> {
             version,
             ticket,
             freshness,
-            arrived: Instant::now(),
+            arrived,
             due: AtomicBool::new(false),
+            lull: AtomicU64::new(u64::MAX),
             outdated: AtomicBool::new(false),
             was_read: AtomicBool::new(false),
             setbacks: Mutex::default(),
@@ -74,7 +81,7 @@ impl<P: Protocol> Entry<P> {
         self.arrived.elapsed()
     }
 
-    /// Once due, an entry stays so, and its requests take the slow path until it is replaced.
+    /// Once due, an entry stays so until it is replaced.
     #[inline]
     pub(super) fn is_due(&self) -> bool {
         self.due.load(Relaxed)
@@ -84,6 +91,21 @@ impl<P: Protocol> Entry<P> {
         if !self.is_due() {
             self.due.store(true, Relaxed);
         }
+    }
+
+    /// Spares the requests of the next moment the ledger's lock: at `age` the entry was served
+    /// with no refresh, since one is running or none may start.
+    pub(super) fn begin_lull(&self, age: Duration) {
+        self.lull.store(age.as_nanos() as u64, Relaxed);
+    }
+
+    /// A lull leaves out its first instant, so that there is none while a test's clock is paused.
+    #[inline]
+    pub(super) fn is_in_lull(&self, age: Duration) -> bool {
+        let began = Duration::from_nanos(self.lull.load(Relaxed));
+        began < age
+            && age < began + LULL
+            && self.freshness.phase(began) == self.freshness.phase(age)
     }
 
     #[inline]

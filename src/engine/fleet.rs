@@ -6,7 +6,9 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use futures_util::future::BoxFuture;
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, join_all};
+use tokio::time::Instant;
 
 use super::call::Seat;
 use super::entry::Setback;
@@ -27,7 +29,7 @@ pub(crate) trait Fleet<P: Protocol>: Send + Sync {
     /// Resolves once there is a result or a lease for the key, waiting for another node if need be.
     fn consult<'a>(&'a self, question: Question<'a, P>) -> BoxFuture<'a, Counsel<P>>;
 
-    /// Applies the purge here at once, and everywhere before the future resolves. It goes on if the
+    /// Begins the purge here at once, and ends it everywhere before the future resolves. It goes on if the
     /// future is dropped.
     fn purge(
         &self,
@@ -108,23 +110,19 @@ pub(crate) enum Told<P: Protocol> {
 }
 
 impl<P: Protocol> Engine<P> {
-    /// Purges in this process at once. With a fleet, the future tells how it went there.
+    /// Begins the purges. Unless that is all there is to them, the future tells when and how they
+    /// have ended. They go on if it is dropped.
     pub fn purge_everywhere(
-        &self,
+        self: &Arc<Self>,
         purges: &[Purge<P::Key>],
         severity: Severity,
     ) -> Option<impl Future<Output = Result<(), InvalidateError>> + use<P>> {
-        let Some(fleet) = &self.fleet else {
-            purges.iter().for_each(|purge| self.purge(purge, severity));
-            return None;
+        let begin = |purge| match &self.fleet {
+            Some(fleet) => Some(fleet.purge(purge, severity)),
+            None => Some(self.purge(purge, severity)?.map(Ok).boxed()),
         };
-        let sent: Vec<_> = purges.iter().map(|purge| fleet.purge(purge, severity)).collect();
-        Some(async move { futures_util::future::join_all(sent).await.into_iter().collect() })
-    }
-
-    #[inline]
-    pub fn has_fleet(&self) -> bool {
-        self.fleet.is_some()
+        let unfinished: Vec<_> = purges.iter().filter_map(begin).collect();
+        (!unfinished.is_empty()).then(|| join_all(unfinished).map(Result::from_iter))
     }
 
     pub fn fleet_time(&self) -> Option<SystemTime> {
@@ -233,6 +231,7 @@ impl<P: Protocol> Seat<P> {
             labels,
             self.ticket,
             freshness,
+            Instant::now(),
             version,
         ));
         if is_outdated {

@@ -29,6 +29,10 @@ impl Lineage {
         CURRENT.scope(self, call)
     }
 
+    pub fn is_inside_a_call() -> bool {
+        Self::any(|_| true)
+    }
+
     pub fn is_inside(flight: FlightId) -> bool {
         Self::any(|call| call.flight == Some(flight))
     }

@@ -1,6 +1,6 @@
 //! The engine, which knows no protocol: lookup, flight, call, store.
 //!
-//! A fresh hit reads the [`store`] and nothing else. Every other request is [`plan`]ned under the
+//! A [`hit`] reads the [`store`] and nothing else. Every other request is [`plan`]ned under the
 //! [`ledger`]'s lock, and [`serve`]d from an entry or a [`flight`]. A flight's [`call`]s gain
 //! [`admission`], run under a [`supervisor`] and [`settle`] into the store, unless a [`purge`] got there first.
 //!
@@ -16,6 +16,7 @@ mod errand;
 pub(crate) mod fleet;
 mod flight;
 mod freshness;
+mod hit;
 mod labels;
 mod ledger;
 mod lineage;
@@ -32,8 +33,6 @@ mod store;
 mod supervisor;
 mod waiter;
 
-use std::borrow::Borrow;
-use std::hash::Hash;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
@@ -53,11 +52,11 @@ use self::memory::Memory;
 pub(crate) use self::memory::{Capacity, Charge};
 pub use self::protocol::Protocol;
 pub(crate) use self::protocol::{Caller, Fill, Shareable, Verdict};
-pub(crate) use self::purge::{Purge, Severity};
+pub(crate) use self::purge::{Purge, Rest, Severity};
 use self::random::Random;
 pub(crate) use self::serve::{Alone, Served, Source};
-use self::store::{Content, Store};
-use crate::observe::{Count, Observer};
+use self::store::Store;
+use crate::observe::Observer;
 use crate::origin::{Background, Backoff, Gate};
 
 /// A place in the one order of an engine's calls and purges.
@@ -123,45 +122,6 @@ impl<P: Protocol> Engine<P> {
             settings,
             fleet,
         }
-    }
-
-    /// The fast path: replays a fresh entry that is not due for refresh, given how long it has
-    /// been stored. `narrow` turns `key` into the key of its variant.
-    #[inline]
-    pub fn hit<Q: Hash + Eq + ?Sized, K: Borrow<Q>, T>(
-        &self,
-        key: &mut K,
-        narrow: impl FnOnce(&mut K, &P::Split),
-        accepts: impl FnOnce(&P::Value, Duration) -> bool,
-        replay: impl FnOnce(&P::Value, Duration) -> T,
-    ) -> Option<T>
-    where
-        P::Key: Borrow<Q>,
-    {
-        let store = self.store.read();
-        let mut content = store.get::<Q>((*key).borrow())?;
-        if let Content::Split(split) = content {
-            narrow(key, split);
-            content = store.get::<Q>((*key).borrow())?;
-        }
-        let Content::Entry(entry) = content else { return None };
-        if entry.is_due() || entry.ticket < self.outdated_before.load(Relaxed) {
-            return None;
-        }
-        if self.errand().is_some() {
-            return None;
-        }
-        entry.set_read();
-        let age = entry.age();
-        if entry.freshness.is_due(age, || self.random.draw()) {
-            entry.set_due();
-            return None;
-        }
-        accepts(&entry.value, age).then(|| {
-            // First, so that the replay is built where it is returned.
-            self.observer().count(Count::Hit);
-            replay(&entry.value, age)
-        })
     }
 
     /// A number in `[0, 1)`.

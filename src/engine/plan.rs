@@ -137,24 +137,19 @@ impl<P: Protocol> Engine<P> {
         });
         let setbacks = entry.setbacks();
         let may_call = wants_call && age >= setbacks.retry_at;
-        let found = |source| Found { entry: entry.clone(), age, source };
-        match entry.freshness.phase(age) {
-            phase @ (Phase::Fresh | Phase::Stale) => {
-                let is_stale = phase == Phase::Stale || self.is_outdated(entry);
-                let found = found(if is_stale { Source::Stale } else { Source::Fresh });
-                let wants_refresh = (is_stale || entry.is_due()) && may_call && caller.may_store();
-                Some(Use {
-                    found,
-                    refresh: wants_refresh.then(|| self.try_refresh(entry)).flatten(),
-                })
-            }
-            Phase::Reserve
-                if is_queued || (setbacks.last == Some(Setback::Failed) && !may_call) =>
-            {
-                Some(Use { found: found(Source::Fallback), refresh: None })
-            }
-            Phase::Reserve | Phase::Expired => None,
+        let found = Found { entry: entry.clone(), age, source: self.source_of(entry, age) };
+        let wants_refresh = (found.source != Source::Fresh || entry.is_due()) && caller.may_store();
+        let refresh = match entry.freshness.phase(age) {
+            Phase::Fresh | Phase::Stale if wants_refresh && may_call => self.try_refresh(entry),
+            Phase::Fresh | Phase::Stale => None,
+            Phase::Reserve if is_queued => None,
+            Phase::Reserve if setbacks.last == Some(Setback::Failed) && !may_call => None,
+            Phase::Reserve | Phase::Expired => return None,
+        };
+        if wants_refresh && refresh.is_none() {
+            entry.begin_lull(age);
         }
+        Some(Use { found, refresh })
     }
 
     /// A refresh never queues. With a fleet it needs a pass only once it has the lease.
@@ -166,7 +161,7 @@ impl<P: Protocol> Engine<P> {
 
     /// Whether an entry needs no refresh yet.
     fn is_restful(&self, entry: &Entry<P>, age: Duration) -> bool {
-        entry.freshness.phase(age) == Phase::Fresh && !entry.is_due() && !self.is_outdated(entry)
+        self.source_of(entry, age) == Source::Fresh && !entry.is_due()
     }
 
     /// Notes who is going to wait for `flight`.

@@ -3,12 +3,16 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use futures_util::future::BoxFuture;
+use tokio::task::yield_now;
+
 use super::flight::Flight;
+use super::labels::{Position, is_under};
 use super::ledger::Writer;
 use super::{Engine, Label, Protocol, Ticket};
 
-/// Entries removed in one hold of the lock, so that a large purge stalls nobody.
-const BATCH: usize = 128;
+/// Entries that a purge deals with before it lets go of the locks, and of its thread.
+const BATCH: usize = 64;
 
 pub(crate) enum Purge<K> {
     Key(K),
@@ -26,69 +30,116 @@ pub(crate) enum Severity {
     Outdate,
 }
 
+/// The rest of a large purge. Awaiting it lets other tasks run between its batches; dropping it
+/// does them all at once.
+pub(crate) type Rest = BoxFuture<'static, ()>;
+
 impl<P: Protocol> Engine<P> {
-    pub fn purge(&self, purge: &Purge<P::Key>, severity: Severity) {
+    /// Voids the flights that `purge` covers, and deals with the first of its entries.
+    #[must_use = "dropping the rest stalls the thread"]
+    pub fn purge(self: &Arc<Self>, purge: &Purge<P::Key>, severity: Severity) -> Option<Rest> {
         let mut writer = self.write();
         let ticket = writer.next_ticket();
         let voided = void_flights(&mut writer, purge, ticket);
-        match (purge, severity) {
+        let rest = match (purge, severity) {
             (Purge::Key(key), _) => {
-                self.purge_key(&mut writer, key, ticket, severity);
-                drop(writer);
+                self.purge_keys(writer, [key].into_iter(), ticket, severity);
+                None
             }
             (Purge::Labels(prefix) | Purge::Tags(prefix), _) => {
-                self.sweep(writer, prefix, ticket, severity);
+                let (engine, prefix) = (self.clone(), prefix.clone());
+                let mut sweep = Sweep { engine, prefix, next: None, ticket, severity };
+                sweep.step(writer);
+                sweep.into_rest()
             }
             (Purge::All, Severity::Outdate) => {
                 self.outdated_before.store(ticket, Relaxed);
                 drop(writer);
+                None
             }
-            (Purge::All, Severity::Remove) => {
-                let everything =
-                    (self.store.take_all(), std::mem::take(&mut writer.entries_by_label));
-                writer.entries = 0;
-                drop(writer);
-                drop(everything);
-            }
-        }
+            (Purge::All, Severity::Remove) => self.empty(writer),
+        };
         for flight in voided {
             flight.changes.notify_waiters();
         }
+        rest
     }
 
-    fn sweep<'a>(
-        &'a self,
-        mut writer: Writer<'a, P>,
-        prefix: &Label,
+    fn purge_keys<'a>(
+        &self,
+        mut writer: Writer<P>,
+        keys: impl Iterator<Item = &'a P::Key>,
         ticket: Ticket,
         severity: Severity,
     ) {
-        let mut position = None;
-        loop {
-            let mut scan = writer.entries_by_label.scan(prefix, position);
-            let batch: Vec<_> = scan.by_ref().take(BATCH).map(|(_, entry)| entry.clone()).collect();
-            position = scan.next().map(|(position, _)| position.clone());
-            drop(scan);
-            for entry in batch.iter().filter(|entry| entry.ticket < ticket) {
-                self.purge_key(&mut writer, &entry.key, ticket, severity);
+        match severity {
+            Severity::Remove => writer.remove_all(keys, ticket),
+            Severity::Outdate => {
+                let store = self.store.read();
+                keys.filter_map(|key| store.peek_entry(key)).for_each(|entry| entry.set_outdated());
             }
-            drop(writer);
-            drop(batch);
-            if position.is_none() {
-                return;
-            }
-            writer = self.write();
         }
     }
 
-    fn purge_key(&self, writer: &mut Writer<P>, key: &P::Key, ticket: Ticket, severity: Severity) {
-        match severity {
-            Severity::Remove => writer.remove(key, ticket),
-            Severity::Outdate => {
-                if let Some(entry) = self.store.read().peek_entry(key) {
-                    entry.set_outdated();
+    /// Takes effect at once. What is left is to free the memory.
+    fn empty(&self, mut writer: Writer<P>) -> Option<Rest> {
+        let (mut slots, index) =
+            (self.store.take_all(), std::mem::take(&mut writer.entries_by_label));
+        writer.entries = 0;
+        drop(writer);
+        (slots.len() > BATCH).then_some(())?;
+        Some(Box::pin(async move {
+            for (freed, ()) in
+                index.into_items().map(drop).chain(slots.drain().map(drop)).enumerate()
+            {
+                if freed.is_multiple_of(BATCH) {
+                    yield_now().await;
                 }
             }
+        }))
+    }
+}
+
+/// A purge's way through the entries under a label prefix.
+struct Sweep<P: Protocol> {
+    engine: Arc<Engine<P>>,
+    prefix: Label,
+    /// Where the next batch starts, if there is to be one.
+    next: Option<Position>,
+    ticket: Ticket,
+    severity: Severity,
+}
+
+impl<P: Protocol> Sweep<P> {
+    fn step(&mut self, writer: Writer<P>) {
+        let mut scan = writer.entries_by_label.scan(&self.prefix, self.next.take());
+        let batch: Vec<_> = scan.by_ref().take(BATCH).map(|(_, entry)| entry.clone()).collect();
+        self.next = scan.next().map(|(position, _)| *position);
+        let covered = batch
+            .iter()
+            .filter(|entry| entry.ticket < self.ticket && is_under(&entry.labels, &self.prefix));
+        self.engine.purge_keys(writer, covered.map(|entry| &entry.key), self.ticket, self.severity);
+    }
+
+    fn resume(&mut self) {
+        self.step(self.engine.clone().write());
+    }
+
+    fn into_rest(mut self) -> Option<Rest> {
+        self.next.as_ref()?;
+        Some(Box::pin(async move {
+            while self.next.is_some() {
+                yield_now().await;
+                self.resume();
+            }
+        }))
+    }
+}
+
+impl<P: Protocol> Drop for Sweep<P> {
+    fn drop(&mut self) {
+        while self.next.is_some() {
+            self.resume();
         }
     }
 }
@@ -102,7 +153,10 @@ fn void_flights<P: Protocol>(
     let voided: Vec<_> = match purge {
         Purge::Key(key) => ledger.flights.get(key).cloned().into_iter().collect(),
         Purge::Labels(prefix) | Purge::Tags(prefix) => {
-            ledger.flights_by_label.scan(prefix, None).map(|(_, flight)| flight.clone()).collect()
+            let near = ledger.flights_by_label.scan(prefix, None).map(|(_, flight)| flight);
+            near.filter(|it| is_under(&it.labels, prefix) || is_under(&it.inherited_labels, prefix))
+                .cloned()
+                .collect()
         }
         Purge::All => ledger.flights.values().cloned().collect(),
     };

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use super::labels::is_under;
 use super::{Label, Ticket};
 
 /// Past this, the oldest purge is forgotten, and the calls older than it are not stored.
@@ -38,7 +39,7 @@ impl PurgeLog {
         }
         self.purges
             .range(self.position_after(started)..)
-            .find(|(_, prefix)| tags.iter().any(|tag| tag.starts_with(prefix)))
+            .find(|(_, prefix)| is_under(tags, prefix))
             .map(|(ticket, _)| *ticket)
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, poll_immediate};
+use futures_util::future::{BoxFuture, OptionFuture, poll_immediate};
 use tokio::sync::oneshot;
 
 use super::call::{Reply, Seat};
@@ -52,6 +52,18 @@ pub(crate) enum Source {
     Fleet,
 }
 
+impl Source {
+    #[inline]
+    pub(super) fn count(self) -> Count {
+        match self {
+            Self::Fresh => Count::Hit,
+            Self::Stale | Self::Fallback => Count::StaleHit,
+            Self::Fleet => Count::SharedTierHit,
+            Self::Collapsed => Count::Collapsed,
+        }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(crate) enum Alone {
     Unshareable(Reason),
@@ -71,12 +83,7 @@ impl Alone {
 impl<P: Protocol, Own> Served<P, Own> {
     fn count(&self) -> Option<Count> {
         Some(match self {
-            Self::Shared(found) => match found.source {
-                Source::Fresh => Count::Hit,
-                Source::Stale | Source::Fallback => Count::StaleHit,
-                Source::Fleet => Count::SharedTierHit,
-                Source::Collapsed => Count::Collapsed,
-            },
+            Self::Shared(found) => found.source.count(),
             Self::Own(_) => Count::Miss,
             Self::Failed(_) => Count::Collapsed,
             Self::Shed(_) => Count::Shed,
@@ -86,6 +93,13 @@ impl<P: Protocol, Own> Served<P, Own> {
 }
 
 type ServedTo<P, C> = Served<P, <<C as Caller<P>>::Fill as Fill<P>>::Own>;
+
+/// A request's part in a flight.
+enum Role<'a, P: Protocol> {
+    Leader(Seat<P>),
+    /// With the question to the fleet, if it is the one to ask.
+    Waiter(Waiter<'a, P>, Option<BoxFuture<'static, ()>>),
+}
 
 /// How a wait ends.
 enum Turn<P: Protocol, Own> {
@@ -103,48 +117,48 @@ impl<P: Protocol> Engine<P> {
         self.start_publishing();
         let mut visit = Visit { arrived: None, split: None, errand: self.errand() };
         let mut tally = self.observer().tally(visit.errand.is_none());
-        let mut served = Served::Alone(Alone::Unmatched);
-        for _ in 0..MOST_FLIGHTS {
-            let plan = self.plan(caller, &mut visit);
-            if matches!(plan, Plan::Lead(_) | Plan::Wait(_)) {
-                tally.begin_waiting();
-            }
-            let turn = match plan {
-                Plan::Replay(found) => Turn::Done(Served::Shared(found)),
+        let mut flights = 0..MOST_FLIGHTS;
+        let served = loop {
+            let Some(_) = flights.next() else { break Served::Alone(Alone::Unmatched) };
+            // A crowd is as many copies of this future, so nothing large is held across an await.
+            let role = match self.plan(caller, &mut visit) {
+                Plan::Replay(found) => break Served::Shared(found),
                 Plan::ReplayAndRefresh(found, seat, permit) => {
                     let purpose = Purpose::Refresh(self.cause_of_refresh(&found), permit);
-                    tokio::spawn(launch(
-                        Call::new(seat, *lifetimes, None),
-                        caller.hand_over(),
-                        purpose,
-                    ));
-                    Turn::Done(Served::Shared(found))
+                    let call = Call::new(seat, *lifetimes, None);
+                    tokio::spawn(launch(call, caller.hand_over(), purpose));
+                    break Served::Shared(found);
                 }
-                Plan::Alone(why) => Turn::Done(Served::Alone(why)),
+                Plan::Alone(why) => break Served::Alone(why),
                 Plan::Lead(seat) if seat.must_consult() && !visit.is_insert() => {
                     // The fleet may have the answer, so the caller keeps its request for now.
                     let waiter = Waiter::join(self, seat.flight.clone(), visit.demand());
                     visit.arrived.get_or_insert(seat.ticket - 1);
-                    run_or_spawn(Box::pin(seat.consult_for_waiters())).await;
-                    self.wait(waiter, caller, &mut visit).await
+                    Role::Waiter(waiter, Some(seat.consult_for_waiters().boxed()))
                 }
-                Plan::Lead(seat) => Turn::Lead(seat),
-                Plan::Wait(waiter) => self.wait(waiter, caller, &mut visit).await,
+                Plan::Lead(seat) => Role::Leader(seat),
+                Plan::Wait(waiter) => Role::Waiter(waiter, None),
             };
-            served = match turn {
-                Turn::Done(served) => served,
-                Turn::Lead(seat) => match self.call_and_wait(seat, caller, &visit, lifetimes).await
-                {
-                    Ok(served) => served,
-                    Err(panic) => {
-                        tally.conclude(Some(Count::Miss));
-                        resume_unwind(panic)
+            tally.begin_waiting();
+            let seat = match role {
+                Role::Leader(seat) => seat,
+                Role::Waiter(waiter, consultation) => {
+                    OptionFuture::from(consultation.map(run_or_spawn)).await;
+                    match self.wait(waiter, caller, &mut visit).await {
+                        Turn::Done(served) => break served,
+                        Turn::Lead(seat) => seat,
+                        Turn::TryAgain => continue,
                     }
-                },
-                Turn::TryAgain => continue,
+                }
             };
-            break;
-        }
+            match Box::pin(self.call_and_wait(seat, caller, &visit, lifetimes)).await {
+                Ok(served) => break served,
+                Err(panic) => {
+                    tally.conclude(Some(Count::Miss));
+                    resume_unwind(panic)
+                }
+            }
+        };
         tally.conclude(served.count());
         match &visit.errand {
             Some(errand) => close(errand, served),

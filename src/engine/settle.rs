@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::time::Instant;
+
 use super::call::Seat;
 use super::entry::Setback;
 use super::flight::{Flight, Outcome};
@@ -125,8 +127,9 @@ impl<P: Protocol> Seat<P> {
 
     fn share(&mut self, shareable: Shareable<P>, lifetimes: &Lifetimes) -> bool {
         let Shareable { value, terms, keep_expired, mut tags, heap_size, variant } = shareable;
+        let now = Instant::now();
         let freshness =
-            Freshness::new(terms, lifetimes, self.started.elapsed(), self.engine.random.draw());
+            Freshness::new(terms, lifetimes, now - self.started, self.engine.random.draw());
         let keep =
             freshness.is_some_and(|it| keep_expired || it.phase(Duration::ZERO) != Phase::Expired);
         // A variant's response that declares no split stays that variant's (RFC 9111, 4.1).
@@ -144,6 +147,7 @@ impl<P: Protocol> Seat<P> {
             labels,
             self.ticket,
             freshness.unwrap_or_default(),
+            now,
             version,
         ));
         self.end(|seat, writer| {

@@ -32,7 +32,7 @@ pub(super) fn footprint<P: Protocol>(key: &P::Key, content: &Content<P>) -> usiz
     /// The eviction queues, the hash table and the allocator's rounding.
     const PER_SLOT: usize = 64;
     /// A share of a B-tree node, which may be half empty, and the label's allocation.
-    const PER_LABEL: usize = 112;
+    const PER_LABEL: usize = 160;
 
     // The slab of slots doubles as it grows, so up to half of it is spare.
     let slot = PER_SLOT + 2 * size_of::<(P::Key, Slot<P>)>() + key_size(key);
@@ -63,12 +63,13 @@ impl<P: Protocol> Store<P> {
         self.write().insert_with_lifecycle(key, slot, displaced);
     }
 
-    pub fn remove(&self, key: &P::Key) -> Option<Slot<P>> {
-        self.write().remove(key).map(|(_, slot)| slot)
+    pub fn remove(&self, keys: &[&P::Key], removed: &mut Vec<Slot<P>>) {
+        let mut map = self.write();
+        removed.extend(keys.iter().filter_map(|key| map.remove(*key)).map(|(_, slot)| slot));
     }
 
     /// Empties the store in constant time. The caller drops the old contents, outside any lock.
-    pub fn take_all(&self) -> impl Sized + use<P> {
+    pub fn take_all(&self) -> Map<P> {
         let mut map = self.write();
         let empty = Map::with(map.capacity(), Hooks, secret_hasher(), Hooks);
         std::mem::replace(&mut *map, empty)
@@ -104,7 +105,7 @@ impl<P: Protocol> Reader<'_, P> {
 }
 
 #[derive(Clone)]
-struct Hooks;
+pub(super) struct Hooks;
 
 impl<K, P: Protocol> Weighter<K, Slot<P>> for Hooks {
     fn weight(&self, _: &K, slot: &Slot<P>) -> u64 {

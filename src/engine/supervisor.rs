@@ -5,7 +5,7 @@ use std::pin::pin;
 use std::sync::Arc;
 
 use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, Either, select};
 use tracing::Instrument;
 use tracing::field::Empty;
 
@@ -92,10 +92,13 @@ pub(super) fn launch<P: Protocol, F: Fill<P>>(
             cause.inspect(|cause| observer.count(Count::Refresh(*cause)));
             observer.in_flight.raise()
         });
-        let panic = tokio::select! {
-            biased;
-            result = AssertUnwindSafe(fill.run(&mut call)).catch_unwind() => result.err(),
-            () = supervisor.watch() => None,
+        // Pinned where they are made, since both are large.
+        let panic = {
+            let (run, watch) = (pin!(fill.run(&mut call)), pin!(supervisor.watch()));
+            match select(AssertUnwindSafe(run).catch_unwind(), watch).await {
+                Either::Left((result, _)) => result.err(),
+                Either::Right(_) => None,
+            }
         };
         if in_flight.is_some() {
             observer.time_fill(started);

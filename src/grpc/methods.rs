@@ -1,18 +1,19 @@
 //! The methods that are guarded.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 
 use prost::Message;
 use prost_types::FileDescriptorSet;
 use prost_types::method_options::IdempotencyLevel;
+use smallvec::SmallVec;
 
 use crate::ConfigError;
 use crate::engine::Lifetimes;
 
 /// `package.service/method`, in lower case and without underscores, so that Rust's spelling of a
 /// name finds it as well as the `.proto` file's.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub(super) struct MethodName(Vec<u8>);
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct MethodName(SmallVec<[u8; 64]>);
 
 impl MethodName {
     /// Reads `/package.Service/Method`, with or without its first slash, or with a dot for both.
@@ -40,8 +41,12 @@ impl MethodName {
     }
 
     fn new(service: &str, method: &str) -> Self {
-        let mut name = [service, method].join("/").into_bytes();
-        name.retain(|&byte| byte != b'_');
+        let mut name = SmallVec::from_slice(service.as_bytes());
+        name.push(b'/');
+        name.extend_from_slice(method.as_bytes());
+        if name.contains(&b'_') {
+            name.retain(|byte| *byte != b'_');
+        }
         name.make_ascii_lowercase();
         Self(name)
     }
@@ -73,7 +78,7 @@ pub(super) struct Described {
 
 #[derive(Default)]
 pub(super) struct Methods {
-    guarded: HashMap<MethodName, Method>,
+    guarded: BTreeMap<MethodName, Method>,
     pub described: Option<Vec<Described>>,
 }
 

@@ -55,13 +55,13 @@ where
             TonicBody::new,
             lifetimes,
         );
-        let Some(patience) = patience else { return ResponseFuture::boxed(served) };
-        ResponseFuture::boxed(async move {
+        let Some(patience) = patience else { return ResponseFuture::boxed(Box::pin(served)) };
+        ResponseFuture::boxed(Box::pin(async move {
             tokio::time::timeout(patience, served).await.unwrap_or_else(|_| {
                 let late = wire::trailers_only(Code::DeadlineExceeded, "the deadline passed");
                 Ok(late.map(|()| GuardBody::default()))
             })
-        })
+        }))
     }
 }
 

@@ -1,7 +1,7 @@
 //! Takes in the response to a shared call: its leader gets it as it comes, others when it is whole.
 
-use std::future::poll_fn;
 use std::pin::pin;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::{Either, poll_immediate, select};
@@ -58,18 +58,30 @@ impl<'a, D: Dialect, B: Body<Data = Bytes, Error: Into<BoxError>>, E> Arrival<'a
         let judgement = self.rules().judge(&head, &exchange);
         self.is_failure = matches!(judgement, Judgement::Failure(_));
         let limit = self.rules().max_body.unwrap_or_default();
-        let length = body.size_hint().exact().or(declared_length(&head.headers));
+        let length = body.size_hint().exact().or_else(|| declared_length(&head.headers));
         let fits = length.is_none_or(|length| length <= limit as u64);
 
         let verdict = match judgement {
             Judgement::Shareable(sharing) | Judgement::Failure(Some(sharing)) if fits => {
-                let stored =
+                let mut stored =
                     Stored::new(&head, &sharing.private_headers, self.rules().reporting.header);
                 let allowance = Allowance { limit, free: 0, charge: self.call.engine().charge() };
-                let (mut pump, live) = Pump::new(body, allowance, Some(self.call.presence()));
-                self.unsent = Some(Response::from_parts(head, live));
-                let verdict = self.collect(&mut pump, length.is_some(), stored, sharing).await;
-                let status = self.settle(verdict);
+                let mut pump = Pump::new(body, allowance);
+                let at_once = poll_immediate(pump.collect()).await;
+                self.unsent =
+                    Some(Response::from_parts(head, pump.tap(|| Some(self.call.presence()))));
+                let (collected, took) = match at_once {
+                    Some(collected) => (collected, Duration::ZERO),
+                    None => {
+                        let began = Instant::now();
+                        // Boxed, since its timer would double the size of every call.
+                        let collected =
+                            Box::pin(self.await_body(&mut pump, length.is_some())).await;
+                        (collected, began.elapsed())
+                    }
+                };
+                stored.age_when_stored = sharing.age + took;
+                let status = self.settle(self.complete(stored, sharing, collected));
                 // Only now does the leader see the end, so its next request finds the entry.
                 drop(pump);
                 return self.reply(status);
@@ -84,15 +96,8 @@ impl<'a, D: Dialect, B: Body<Data = Bytes, Error: Into<BoxError>>, E> Arrival<'a
         self.reply(status);
     }
 
-    async fn collect(
-        &mut self,
-        pump: &mut Pump<B>,
-        has_length: bool,
-        mut stored: Stored,
-        sharing: Sharing,
-    ) -> Verdict<Http<D>> {
-        let arrived = Instant::now();
-        let (data, trailers) = match self.await_body(pump, has_length).await {
+    fn complete(&self, mut stored: Stored, sharing: Sharing, body: Collected) -> Verdict<Http<D>> {
+        let (data, trailers) = match body {
             Collected::Whole(_, Some(trailers)) if trailers.len() > MOST_HEADERS => {
                 return Verdict::Unshareable(Reason::TooLarge);
             }
@@ -110,7 +115,6 @@ impl<'a, D: Dialect, B: Body<Data = Bytes, Error: Into<BoxError>>, E> Arrival<'a
             return Verdict::Failed(Http::<D>::lost());
         }
         stored.content.body = data;
-        stored.age_when_stored = sharing.age + arrived.elapsed();
         if let Some(trailers) = &trailers {
             stored.set_trailers(trailers, &sharing.private_headers);
         }
@@ -120,10 +124,7 @@ impl<'a, D: Dialect, B: Body<Data = Bytes, Error: Into<BoxError>>, E> Arrival<'a
     /// A body of unknown length may never end, so the waiters are let go after `stream_after`, and
     /// it is collected only while it could still be stored.
     async fn await_body(&mut self, pump: &mut Pump<B>, has_length: bool) -> Collected {
-        let mut whole = pin!(poll_fn(|cx| pump.poll(cx)));
-        if let Some(collected) = poll_immediate(whole.as_mut()).await {
-            return collected;
-        }
+        let mut whole = pump.collect();
         let status = self.called(false);
         if !D::STATUS_COMES_LAST {
             self.reply(status);
@@ -132,7 +133,7 @@ impl<'a, D: Dialect, B: Body<Data = Bytes, Error: Into<BoxError>>, E> Arrival<'a
             self.reply(status);
             return whole.await;
         }
-        if let Ok(collected) = timeout(self.rules().stream_after, whole.as_mut()).await {
+        if let Ok(collected) = timeout(self.rules().stream_after, &mut whole).await {
             return collected;
         }
         if !self.is_failure {

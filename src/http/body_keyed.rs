@@ -112,12 +112,12 @@ where
         match WithContent::admit(&self.guard, &head, 0) {
             Ok(admitted) => {
                 let request = Request::from_parts(head, body);
-                ResponseFuture::boxed(admitted.serve(
+                ResponseFuture::boxed(Box::pin(admitted.serve(
                     self.inner.clone(),
                     request,
                     |body| body,
                     self.guard.lifetimes,
-                ))
+                )))
             }
             Err(reason) => {
                 let bypass = Bodies::bypass(&self.guard, reason, &head);

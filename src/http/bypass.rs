@@ -68,10 +68,7 @@ impl<D: Dialect, B, E> Finish<Result<Response<B>, E>> for Bypass<D> {
         Ok(response.map(GuardBody::inner))
     }
 
-    fn may_purge(&self) -> bool {
-        self.write.is_some()
-    }
-
+    #[inline]
     fn aftermath(&mut self) -> Option<BoxFuture<'static, ()>> {
         self.aftermath.take()
     }

@@ -1,6 +1,5 @@
 //! The way of a request whose body is part of its key: a gRPC call, a QUERY or a POST that reads.
 
-use std::future::poll_fn;
 use std::io::Write;
 use std::sync::Arc;
 
@@ -118,7 +117,7 @@ impl<D: ReadsContent> WithContent<D> {
         let visitor =
             Visitor::new(guard, inner, Request::from_parts(head, wrap(body)), &key, admitted);
         drop(key);
-        Box::pin(visitor.serve(lifetimes)).await
+        visitor.serve(lifetimes).await
     }
 
     /// The whole content if it can be had, and a body that replays the request's either way.
@@ -134,19 +133,20 @@ impl<D: ReadsContent> WithContent<D> {
             return (Err(Reason::TooLarge), GuardBody::inner(body));
         }
         let allowance = Allowance { limit, free: FREE_BYTES, charge: engine.charge() };
-        let (mut pump, replay) = Pump::new(GuardBody::inner(body), allowance, None);
-        let mut whole = poll_fn(|cx| pump.poll(cx));
-        let collected = match poll_immediate(&mut whole).await {
+        let mut pump = Pump::new(GuardBody::inner(body), allowance);
+        let collected = match poll_immediate(pump.collect()).await {
             Some(collected) => collected,
-            None if hint.exact().is_some() => whole.await,
+            None if hint.exact().is_some() => pump.collect().await,
             // Its sender may be waiting for a response before it sends more.
-            None => timeout(patience, whole).await.unwrap_or(Collected::Overflow(Reason::Stream)),
+            None => Box::pin(timeout(patience, pump.collect()))
+                .await
+                .unwrap_or(Collected::Overflow(Reason::Stream)),
         };
         let content = match collected {
             Collected::Whole(content, None) => Ok(content),
             Collected::Whole(_, Some(_)) | Collected::Broken => Err(Reason::RequestBody),
             Collected::Overflow(reason) => Err(reason),
         };
-        (content, replay)
+        (content, pump.tap(|| None))
     }
 }

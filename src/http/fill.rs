@@ -22,22 +22,21 @@ pub(super) struct Asked {
     pub may_store: bool,
     pub headers: HeaderMap,
     pub uri: Uri,
+    pub engine: usize,
+    /// Those of a layer over the same store that the call passed on its way in.
+    pub inner_lifetimes: OnceLock<Lifetimes>,
 }
 
 /// A request extension that marks the shared call of an engine.
 #[derive(Clone)]
-pub(crate) struct Filling {
-    engine: usize,
-    /// Those of a layer over the same store that the call passed on its way in.
-    inner_lifetimes: Arc<OnceLock<Lifetimes>>,
-}
+pub(crate) struct Filling(Arc<Asked>);
 
 impl Filling {
     /// Whether the request has been through `engine` already. If so, `lifetimes` will apply.
     #[inline]
     pub fn lets_through(request: &Extensions, engine: usize, lifetimes: &Lifetimes) -> bool {
-        let filling = request.get::<Self>().filter(|filling| filling.engine == engine);
-        filling.inspect(|filling| _ = filling.inner_lifetimes.set(*lifetimes)).is_some()
+        let filling = request.get::<Self>().filter(|filling| filling.0.engine == engine);
+        filling.inspect(|filling| _ = filling.0.inner_lifetimes.set(*lifetimes)).is_some()
     }
 }
 
@@ -68,8 +67,7 @@ where
         if let Some(entry) = &validated {
             add_validators(request.headers_mut(), &entry.value);
         }
-        let filling = Filling { engine: call.engine().id(), inner_lifetimes: Arc::default() };
-        request.extensions_mut().insert(filling.clone());
+        request.extensions_mut().insert(Filling(asked.clone()));
 
         let response = match inner.oneshot(request).await {
             Ok(response) => response,
@@ -78,7 +76,7 @@ where
                 return call.reply(Err(error), true);
             }
         };
-        call.lifetimes = *filling.inner_lifetimes.get().unwrap_or(&call.lifetimes);
+        call.lifetimes = *asked.inner_lifetimes.get().unwrap_or(&call.lifetimes);
         let (response, may_keep) = match validated {
             Some(entry) if response.status() == StatusCode::NOT_MODIFIED => {
                 freshen(&entry.value, response.into_parts().0)

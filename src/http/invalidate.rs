@@ -102,8 +102,8 @@ impl<D: Dialect> Write<D> {
         Self { engine: engine.clone(), labels, uri: target.uri.clone(), host: target.host.to_vec() }
     }
 
-    /// Invalidates what the response shows to have changed. With a fleet, the future ends when
-    /// that is done there too, or has been put off.
+    /// Invalidates what the response shows to have changed. If that is not done at once, the
+    /// future ends when it is, or when the fleet's part has been put off.
     pub fn invalidate(
         mut self,
         status: StatusCode,

@@ -93,7 +93,7 @@ impl<S, D: Dialect> StampedeGuard<S, Http<D>> {
     }
 }
 
-/// The response from a fresh entry. On a miss, `key` is as it was.
+/// The response from the store, if the fast path has one. On a miss, `key` is as it was.
 #[inline]
 pub(super) fn hit<D: Dialect, B>(
     engine: &Engine<Http<D>>,
@@ -105,18 +105,22 @@ where
     GuardBody<B>: Body,
 {
     let length = key.len();
+    let mut status = CacheStatus::Hit;
     let mut hit = engine.hit::<[u8], Vec<u8>, _>(
         key,
         |key, vary| vary.narrow(key, request),
         |stored, stored_for| {
             admitted.accepts(&engine.protocol.rules, request, stored, Some(stored_for))
         },
-        |stored, stored_for| stored.replay(stored_for),
+        |stored, stored_for, source| {
+            status = CacheStatus::from_source(source);
+            stored.replay(stored_for)
+        },
     );
     match &mut hit {
         Some(response) => {
             tailor(response, admitted, request);
-            engine.protocol.rules.reporting.extend(CacheStatus::Hit, response);
+            engine.protocol.rules.reporting.amend(status, response);
         }
         None => key.truncate(length),
     }

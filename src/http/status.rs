@@ -1,6 +1,6 @@
 //! What the guard did with a request, and why: as a type, and as `Cache-Status` (RFC 9211).
 
-use http::header::CACHE_STATUS;
+use http::header::{CACHE_STATUS, Entry};
 use http::{HeaderValue, Response};
 
 use crate::engine::Source;
@@ -100,6 +100,7 @@ impl CacheStatus {
         with_reasons!(values)
     }
 
+    #[inline]
     pub(super) fn from_source(source: Source) -> Self {
         match source {
             Source::Fresh => Self::Hit,
@@ -135,9 +136,21 @@ impl Reporting {
         self.extend(status, response);
     }
 
-    /// For a response that has the header already.
+    /// For a replay, whose header says that it is a fresh hit.
     #[inline]
-    pub fn extend<B>(self, status: CacheStatus, response: &mut Response<B>) {
+    pub fn amend<B>(self, status: CacheStatus, response: &mut Response<B>) {
+        if status != CacheStatus::Hit
+            && self.header
+            && let Entry::Occupied(mut reports) = response.headers_mut().entry(CACHE_STATUS)
+            && let Some(ours) = reports.iter_mut().last()
+        {
+            *ours = status.value();
+        }
+        self.extend(status, response);
+    }
+
+    #[inline]
+    fn extend<B>(self, status: CacheStatus, response: &mut Response<B>) {
         if self.extension {
             response.extensions_mut().insert(status);
         }

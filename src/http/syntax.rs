@@ -87,6 +87,6 @@ impl NamePattern {
 
 /// Whether the name in `name=value` matches one of `patterns`.
 pub(super) fn is_named(pair: &[u8], patterns: &[NamePattern]) -> bool {
-    let name = pair.split(|&byte| byte == b'=').next().unwrap_or(pair);
-    patterns.iter().any(|pattern| pattern.matches(name.trim_ascii()))
+    let name = || pair.split(|&byte| byte == b'=').next().unwrap_or(pair).trim_ascii();
+    patterns.iter().any(|pattern| pattern.matches(name()))
 }

@@ -1,9 +1,10 @@
 //! A guarded request that missed the fast path.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use http::request::Parts;
 use http::{HeaderMap, Request, Response};
 use http_body::Body;
@@ -20,6 +21,8 @@ use crate::engine::{Alone, Caller, Fate, Label, Lifetimes, Protocol, Served};
 use crate::future::call_alone;
 use crate::layer::Guard;
 use crate::{CacheStatus, Reason};
+
+type Outcome<B, E> = Result<Response<GuardBody<B>>, E>;
 
 pub(super) struct Visitor<D: Dialect, S, In> {
     guard: Arc<Guard<Http<D>>>,
@@ -73,10 +76,12 @@ where
     In: Send + 'static,
     Out: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
 {
-    pub async fn serve(
-        mut self,
-        lifetimes: Lifetimes,
-    ) -> Result<Response<GuardBody<Out>>, S::Error> {
+    /// Not an `async fn`, whose future would hold the request twice.
+    pub fn serve(mut self, lifetimes: Lifetimes) -> BoxFuture<'static, Outcome<Out, S::Error>> {
+        Box::pin(async move { self.answer(&lifetimes).await })
+    }
+
+    async fn answer(&mut self, lifetimes: &Lifetimes) -> Outcome<Out, S::Error> {
         let guard = self.guard.clone();
         let rules = &guard.engine.protocol.rules;
         if let (Some(errand), Held::Unsent(_, head, _)) = (guard.engine.errand(), &self.request) {
@@ -86,7 +91,7 @@ where
             }
             rules.advice.warmed.note_errand(head, self.content(), &rules.headers);
         }
-        let mut response = match guard.engine.serve(&mut self, &lifetimes).await {
+        let mut response = match guard.engine.serve(self, lifetimes).await {
             Served::Own(result) => return result,
             Served::Shared(found) => found.entry.value.replay_as(
                 CacheStatus::from_source(found.source),
@@ -158,6 +163,8 @@ where
             may_store,
             headers: request.headers().clone(),
             uri: request.uri().clone(),
+            engine: self.guard.engine.id(),
+            inner_lifetimes: OnceLock::new(),
         });
         self.request = Held::Sent(asked.clone());
         Outbound { inner, request, asked }

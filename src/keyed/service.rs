@@ -50,14 +50,14 @@ where
             return future::bypass(engine, &mut self.inner, request, WrapError);
         };
         if let Some(value) =
-            engine.hit::<K, K, V>(&mut key, |_, _| {}, |_, _| true, |value, _| value.clone())
+            engine.hit::<K, K, V>(&mut key, |_, _| {}, |_, _| true, |value, _, _| value.clone())
         {
             return ResponseFuture::ready(Ok(value));
         }
 
         let guard = self.guard.clone();
         let mut visitor = Visitor { key, unsent: Some((self.inner.clone(), request)) };
-        ResponseFuture::boxed(async move {
+        ResponseFuture::boxed(Box::pin(async move {
             match guard.engine.serve(&mut visitor, &guard.lifetimes).await {
                 Served::Shared(found) => Ok(found.entry.value.clone()),
                 Served::Own(result) => result,
@@ -68,7 +68,7 @@ where
                     call_alone(&guard.engine, why.count(), inner, request, WrapError).await
                 }
             }
-        })
+        }))
     }
 }
 

@@ -3,7 +3,8 @@
 use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
-use futures_util::future::BoxFuture;
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, OptionFuture, join};
 use tokio::runtime::Handle;
 
 use super::format::{Envelope, Kind, key_digest, label_digest};
@@ -11,7 +12,7 @@ use super::portable::Portable;
 use super::{Answer, Key, LABEL_PART, Lease, Purge, Query, Record, Scope, SharedTier, Write};
 use crate::builder::{Configure, JoinFleet};
 use crate::engine::fleet::{Claim, Counsel, Fetched, Fleet, Leased, Question, Told};
-use crate::engine::{self, Engine, Freshness, Label, Severity};
+use crate::engine::{self, Engine, Freshness, Label, Rest, Severity};
 use crate::observe::Count;
 use crate::{Builder, InvalidateError, Reason};
 
@@ -36,7 +37,11 @@ impl<P: Configure + Portable> Builder<P> {
 impl<P: Portable> JoinFleet<P> for Arc<dyn SharedTier> {
     fn join(self: Box<Self>, engine: Weak<Engine<P>>) -> Box<dyn Fleet<P>> {
         let local = engine.clone();
-        self.listen(Box::new(move |purge| apply(&local, &purge)));
+        self.listen(Box::new(move |purge| {
+            if let (Some(rest), Ok(runtime)) = (apply(&local, &purge), Handle::try_current()) {
+                runtime.spawn(rest);
+            }
+        }));
         Box::new(Adapter { tier: *self, engine })
     }
 }
@@ -54,16 +59,16 @@ fn as_digest(label: &Label) -> Option<&[u8]> {
     label.strip_prefix(&[DIGEST])
 }
 
-fn apply<P: Portable>(engine: &Weak<Engine<P>>, purge: &Purge) {
+fn apply<P: Portable>(engine: &Weak<Engine<P>>, purge: &Purge) -> Option<Rest> {
     let local = match &purge.scope {
         Scope::Label(digest) if digest.is_empty() => engine::Purge::All,
         // A digest does not show whether it is a tag's.
         Scope::Label(digest) => engine::Purge::Tags(as_label(digest)),
         Scope::Prefix(prefix) => engine::Purge::Labels(prefix[..].into()),
     };
-    if let Some(engine) = engine.upgrade() {
-        engine.purge(&local, if purge.is_soft { Severity::Outdate } else { Severity::Remove });
-    }
+    engine
+        .upgrade()?
+        .purge(&local, if purge.is_soft { Severity::Outdate } else { Severity::Remove })
 }
 
 fn query(key: Key, labels: &[Label]) -> Query {
@@ -137,16 +142,16 @@ impl<P: Portable> Fleet<P> for Adapter<P> {
         };
         let Some(scope) = scope else {
             // A key that cannot be encoded was never shared.
-            self.engine.upgrade().inspect(|engine| engine.purge(purge, severity));
-            return Box::pin(async { Ok(()) });
+            let rest = self.engine.upgrade().and_then(|engine| engine.purge(purge, severity));
+            return OptionFuture::from(rest).map(|_| Ok(())).boxed();
         };
         let purge = Purge { scope, is_soft: severity == Severity::Outdate };
         let (tier, engine) = (self.tier.clone(), self.engine.clone());
-        apply(&engine, &purge);
+        let rest = OptionFuture::from(apply(&engine, &purge));
         let sent = tokio::spawn(async move {
-            let sent = tier.purge(purge.clone()).await;
+            let (sent, _) = join(tier.purge(purge.clone()), rest).await;
             // Again, for what was read from the tier in the meantime.
-            apply(&engine, &purge);
+            OptionFuture::from(apply(&engine, &purge)).await;
             sent
         });
         Box::pin(async {

@@ -2,7 +2,6 @@
 
 mod warmed;
 
-use std::hash::{BuildHasher, RandomState};
 use std::sync::Mutex;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -18,12 +17,14 @@ const EVIDENCE: usize = 100;
 /// Clients choose header names, so only this many are watched at a time.
 const MOST_SUSPECTS: usize = 32;
 
+/// Its key is no secret: a collision only delays the advice.
+const HASHER: ahash::RandomState = ahash::RandomState::with_seeds(0, 0, 0, 0);
+
 #[derive(Default)]
 pub(super) struct Advice {
     cookie_bypasses: AtomicUsize,
     credential_bypasses: AtomicUsize,
     suspects: Mutex<Vec<Suspect>>,
-    hasher: RandomState,
     pub warmed: warmed::Warmed,
 }
 
@@ -56,7 +57,7 @@ impl Advice {
                 continue;
             }
             let Some(suspect) = watch(&mut suspects, name) else { continue };
-            let hash = self.hasher.hash_one(value);
+            let hash = HASHER.hash_one(value);
             if suspect.streak.contains(&hash) {
                 suspect.streak.clear();
             }

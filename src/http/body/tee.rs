@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::collections::VecDeque;
+use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
@@ -10,6 +11,7 @@ use std::task::{Context, Poll, Waker, ready};
 use bytes::Bytes;
 use http::HeaderMap;
 use http_body::{Body, Frame, SizeHint};
+use smallvec::SmallVec;
 use tower::BoxError;
 
 use super::{GuardBody, Kind, Polled};
@@ -56,39 +58,61 @@ enum Ending<B> {
 pub(crate) struct Pump<B> {
     /// `Rest` until the body ends.
     source: Ending<B>,
-    feed: Arc<Mutex<Feed<B>>>,
-    chunks: Vec<Bytes>,
+    /// `None` until the leader has a tap, which a body that is whole at once does not need.
+    feed: Option<Arc<Mutex<Feed<B>>>>,
+    chunks: SmallVec<[Bytes; 1]>,
     /// How many of the chunks are in the feed.
     fed: usize,
     length: usize,
+    announced: Option<u64>,
     limit: usize,
     free: usize,
 }
 
 impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Pump<B> {
-    /// Returns the pump and the leader's body, which keeps the call alive through `leader`.
-    pub fn new(
-        body: GuardBody<B>,
-        allowance: Allowance,
-        leader: Option<Presence>,
-    ) -> (Self, GuardBody<B>) {
+    pub fn new(body: GuardBody<B>, allowance: Allowance) -> Self {
         let Allowance { limit, free, charge } = allowance;
-        let feed =
-            Arc::new(Mutex::new(Feed { chunks: VecDeque::new(), ending: None, reader: None }));
-        let tap = Tap { feed: feed.clone(), remaining: body.size_hint().exact(), _leader: leader };
+        let announced = body.size_hint().exact();
         let source = Ending::Rest(Box::pin(body), Some(charge));
-        let pump = Self { source, feed, chunks: Vec::new(), fed: 0, length: 0, limit, free };
-        (pump, GuardBody { kind: Kind::Live { tap } })
+        Self {
+            source,
+            feed: None,
+            chunks: SmallVec::new(),
+            fed: 0,
+            length: 0,
+            announced,
+            limit,
+            free,
+        }
     }
 
     /// Reads on. The leader sees the last chunks only when the pump is dropped, so whatever it does
     /// next finds the store up to date.
-    pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Collected> {
-        let collected = self.read(cx);
-        if collected.is_pending() && self.fed < self.chunks.len() {
-            self.feed(None);
-        }
-        collected
+    pub fn collect(&mut self) -> impl Future<Output = Collected> + Unpin {
+        poll_fn(|cx| {
+            let collected = self.read(cx);
+            if collected.is_pending() && self.fed < self.chunks.len() {
+                self.feed(None);
+            }
+            collected
+        })
+    }
+
+    /// The leader's body, from its start. Unless it is whole, it keeps the call alive by `leader`.
+    pub fn tap(&mut self, leader: impl FnOnce() -> Option<Presence>) -> GuardBody<B> {
+        let trailers = match &mut self.source {
+            // One that announced no length, or a wrong one, must not get a length from us.
+            Ending::Done if self.announced == Some(self.length as u64) => None,
+            Ending::Trailers(trailers) => Some(Box::new(std::mem::take(trailers))),
+            _ => {
+                let chunks = self.chunks.iter().cloned().collect();
+                let feed = Arc::new(Mutex::new(Feed { chunks, ending: None, reader: None }));
+                (self.feed, self.fed) = (Some(feed.clone()), self.chunks.len());
+                let tap = Tap { feed, remaining: self.announced, _leader: leader() };
+                return GuardBody { kind: Kind::Live { tap } };
+            }
+        };
+        GuardBody::whole(self.chunks.pop().unwrap_or_default(), trailers)
     }
 
     fn read(&mut self, cx: &mut Context<'_>) -> Poll<Collected> {
@@ -141,10 +165,8 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Pump<B> {
     /// the rest from that.
     fn compact(&mut self) -> Bytes {
         let whole = Bytes::from(self.chunks.concat());
-        let mut feed = lock(&self.feed);
-        let unread: usize =
-            feed.chunks.iter().chain(&self.chunks[self.fed..]).map(Bytes::len).sum();
-        feed.chunks.clear();
+        let in_feed = self.feed.iter().flat_map(|feed| std::mem::take(&mut lock(feed).chunks));
+        let unread: usize = in_feed.chain(self.chunks.drain(self.fed..)).map(|it| it.len()).sum();
         self.chunks.clear();
         self.chunks.extend((unread > 0).then(|| whole.slice(whole.len() - unread..)));
         self.fed = 0;
@@ -154,7 +176,7 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Pump<B> {
 
 impl<B> Pump<B> {
     fn feed(&mut self, ending: Option<Ending<B>>) {
-        let mut feed = lock(&self.feed);
+        let Some(mut feed) = self.feed.as_deref().map(lock) else { return };
         feed.chunks.extend(self.chunks[self.fed..].iter().cloned());
         feed.ending = ending;
         self.fed = self.chunks.len();

@@ -1,5 +1,7 @@
 //! The URL of a request: its part of the key, and the labels that purges find it by.
 
+use std::borrow::Cow;
+
 use http::header::HOST;
 use http::request::Parts;
 use http::uri::Scheme;
@@ -179,7 +181,7 @@ impl TargetRules {
         let mut label = path_label(path);
         label.push(0);
         for param in query.into_iter().flat_map(|query| self.kept_params(query)) {
-            label.extend(field(percent_decode(param)));
+            push_decoded(&mut label, param);
             label.push(b'&');
         }
         label.push(0);
@@ -204,8 +206,12 @@ fn write_extracted(extract: &Extractor, request: &Parts, key: &mut Vec<u8>) -> R
 pub(crate) fn path_label(path: &[u8]) -> Vec<u8> {
     let mut label = Vec::with_capacity(path.len() + 64);
     label.push(b'u');
-    label.extend(field(percent_decode(path)));
+    push_decoded(&mut label, path);
     label
+}
+
+fn push_decoded(label: &mut Vec<u8>, text: &[u8]) {
+    label.extend(field(Cow::from(percent_decode(text)).iter().copied()));
 }
 
 /// A host as labels end in it: in lower case, without a default port.

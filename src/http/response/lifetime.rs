@@ -18,13 +18,13 @@ pub(super) struct Dating {
 
 impl Dating {
     pub fn of(headers: &HeaderMap, directives: &Directives, exchange: &Exchange) -> Self {
-        let now = SystemTime::now();
-        let generated = headers.get(DATE).and_then(date).unwrap_or(now);
-        // Or a node whose clock is fast would find every response old.
-        let now = exchange.fleet_time.map_or(now, |agreed| agreed.min(now));
-        // In whole seconds, as `Date` is: the fraction would be the clock's, not the response's.
-        let apparent_age =
-            Duration::from_secs(now.duration_since(generated).unwrap_or_default().as_secs());
+        let generated = headers.get(DATE).and_then(date);
+        let apparent_age = generated.map_or(Duration::ZERO, |generated| {
+            // Or a node whose clock is fast would find every response old.
+            let now = exchange.fleet_time.into_iter().fold(SystemTime::now(), SystemTime::min);
+            // In whole seconds, as `Date` is: the fraction would be the clock's, not the response's.
+            Duration::from_secs(now.duration_since(generated).unwrap_or_default().as_secs())
+        });
         // An invalid `Age` is ignored (RFC 9111, 5.1).
         let reported_age = members(headers, AGE).next().and_then(seconds).unwrap_or_default();
         let expires =
@@ -37,8 +37,9 @@ impl Dating {
 }
 
 /// An `Expires` that is invalid, or given twice with different values, has passed.
-fn until_expiry(headers: &HeaderMap, generated: SystemTime) -> Option<Duration> {
+fn until_expiry(headers: &HeaderMap, generated: Option<SystemTime>) -> Option<Duration> {
     let expiry = headers.get_all(EXPIRES).iter().map(date).reduce(|a, b| a.filter(|_| a == b))?;
+    let generated = generated.unwrap_or_else(SystemTime::now);
     Some(expiry.and_then(|expiry| expiry.duration_since(generated).ok()).unwrap_or_default())
 }
 

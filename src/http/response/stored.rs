@@ -27,6 +27,7 @@ pub struct Stored {
     /// The handler's extensions, kept for a 304 that does not repeat them.
     pub(crate) tags: Option<Tags>,
     pub(crate) share: Option<Share>,
+    #[cfg(feature = "redis")]
     pub(crate) reports_status: bool,
 }
 
@@ -48,6 +49,7 @@ impl Stored {
             is_head_only: false,
             tags: response.extensions.get().cloned(),
             share: response.extensions.get().copied(),
+            #[cfg(feature = "redis")]
             reports_status,
         }
     }
@@ -85,14 +87,7 @@ impl Stored {
         stored_for: Duration,
     ) -> Response<GuardBody<B>> {
         let mut response = self.replay(stored_for);
-        if self.reports_status
-            && let http::header::Entry::Occupied(mut reports) =
-                response.headers_mut().entry(CACHE_STATUS)
-            && let Some(ours) = reports.iter_mut().last()
-        {
-            *ours = status.value();
-        }
-        reporting.extend(status, &mut response);
+        reporting.amend(status, &mut response);
         response
     }
 
