@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 
 use crate::engine::fleet::Fleet;
-use crate::engine::{Capacity, Engine, Lifetimes, Protocol, Settings};
+use crate::engine::{Engine, Lifetimes, Protocol, Settings};
 use crate::error::or_panic;
 use crate::layer::Owner;
 use crate::origin::{Backoff, Breaker};
@@ -37,17 +37,6 @@ pub(crate) trait JoinFleet<T>: Send + Sync {
 
 /// What [`StampedeGuardLayer::derive`] builds: a layer over an existing store.
 pub struct Derived<P: Protocol>(Arc<Owner<P>>);
-
-/// A protocol that a new store can be built for.
-pub trait Configure: Protocol {
-    /// Settles what depends on the other options, and says what `capacity` measures.
-    #[doc(hidden)]
-    fn complete(
-        &mut self,
-        capacity: Option<usize>,
-        lifetimes: &Lifetimes,
-    ) -> Result<Capacity, ConfigError>;
-}
 
 impl<T> Builder<T> {
     pub(crate) fn new(target: T) -> Self {
@@ -140,7 +129,7 @@ impl<T> Builder<T> {
     }
 }
 
-impl<P: Configure> Builder<P> {
+impl<P: Protocol> Builder<P> {
     /// The size of the store, past which little-used entries are evicted.
     ///
     /// For HTTP, and for `keyed` with a weigher, it is in bytes and 256 MiB by default. For `keyed`

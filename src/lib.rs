@@ -47,6 +47,7 @@ pub mod tier;
 mod warm;
 
 pub use self::builder::{Builder, Derived};
+pub use self::engine::Protocol;
 pub use self::error::{ConfigError, Error, InvalidateError};
 pub use self::future::ResponseFuture;
 #[cfg(feature = "grpc")]

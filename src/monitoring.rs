@@ -1,10 +1,9 @@
 //! A guard's counts, as its user gets them.
 
-use crate::builder::Configure;
 use crate::engine::Protocol;
 use crate::{Builder, StampedeGuardLayer, Stats};
 
-impl<P: Configure> Builder<P> {
+impl<P: Protocol> Builder<P> {
     /// Names the guard, in traces and in metrics.
     ///
     /// With the feature `metrics`, a guard that has a name exports its [`Stats`] through the

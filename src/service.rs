@@ -28,6 +28,11 @@ impl<S, P: Protocol> StampedeGuard<S, P> {
         &self.inner
     }
 
+    /// The inner service, to change.
+    pub fn get_mut(&mut self) -> &mut S {
+        &mut self.inner
+    }
+
     /// The inner service, without the guard.
     pub fn into_inner(self) -> S {
         self.inner

@@ -1,8 +1,6 @@
 //! A shared value and what has happened to it since it arrived.
 
-use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -10,7 +8,8 @@ use tokio::time::Instant;
 use super::freshness::{Freshness, Phase, Timetable};
 use super::{Label, Protocol, Ticket};
 use crate::origin::Backoff;
-use crate::sync::lock;
+use crate::sync::atomic::{AtomicBool, AtomicU64};
+use crate::sync::{Mutex, lock};
 
 /// How long one request's finding that a due entry can have no refresh holds for others.
 const LULL: Duration = Duration::from_millis(1);

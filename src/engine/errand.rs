@@ -4,14 +4,14 @@
 //! layers and with any type of request.
 
 use std::any::Any;
-use std::sync::atomic::AtomicBool;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
 
 use super::flight::Flight;
 use super::{Engine, Entry, Protocol};
 use crate::Reason;
-use crate::sync::lock;
+use crate::sync::atomic::AtomicBool;
+use crate::sync::{Mutex, lock};
 
 tokio::task_local! {
     static CURRENT: Arc<dyn Any + Send + Sync>;

@@ -1,6 +1,6 @@
 //! The meeting place of the requests that want one key at one time.
 
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 
 use tokio::sync::Notify;
 use tokio::sync::futures::Notified;
@@ -10,7 +10,7 @@ use super::fleet::Claim;
 use super::{Entry, Fate, Label, Protocol, Source, Ticket};
 use crate::Reason;
 use crate::origin::{Place, Refusal};
-use crate::sync::lock;
+use crate::sync::{Mutex, MutexGuard, lock};
 
 pub(super) struct Flight<P: Protocol> {
     pub ticket: Ticket,

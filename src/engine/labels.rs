@@ -8,6 +8,9 @@ use super::random::secret_hasher;
 
 pub(crate) type Label = Arc<[u8]>;
 
+/// A response with more tags is not shared, since each is work under the ledger's lock.
+pub(crate) const MOST_TAGS: usize = 1000;
+
 /// The label of a tag, and the prefix of any label that narrows it.
 pub(crate) fn tag_label(tag: &str) -> Vec<u8> {
     [b't'].into_iter().chain(field(tag.trim().bytes())).chain([0]).collect()

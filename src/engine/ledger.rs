@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::ops::{Deref, DerefMut};
-use std::sync::{Arc, MutexGuard};
+use std::sync::Arc;
 
 use super::flight::Flight;
 use super::labels::LabelIndex;
@@ -11,7 +11,7 @@ use super::random::secret_hasher;
 use super::store::{Content, Slot, footprint};
 use super::{Engine, Entry, Protocol, Ticket};
 use crate::observe::Count;
-use crate::sync::lock;
+use crate::sync::{MutexGuard, lock};
 
 pub(super) struct Ledger<P: Protocol> {
     last_ticket: Ticket,

@@ -2,8 +2,9 @@
 
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+
+use crate::sync::atomic::AtomicUsize;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Capacity {

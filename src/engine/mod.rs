@@ -33,9 +33,8 @@ mod store;
 mod supervisor;
 mod waiter;
 
-use std::sync::atomic::AtomicU64;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
@@ -46,18 +45,20 @@ pub(crate) use self::errand::{Fate, Intent};
 pub(crate) use self::flight::Presence;
 pub use self::freshness::Lifetimes;
 pub(crate) use self::freshness::{Freshness, Lifetime, Terms, Timetable};
-pub(crate) use self::labels::{Label, field, tag_label};
+pub(crate) use self::labels::{Label, MOST_TAGS, field, tag_label};
 use self::ledger::Ledger;
 use self::memory::Memory;
 pub(crate) use self::memory::{Capacity, Charge};
 pub use self::protocol::Protocol;
-pub(crate) use self::protocol::{Caller, Fill, Shareable, Verdict};
+pub(crate) use self::protocol::{Caller, Fill, Sealed, Shareable, Verdict};
 pub(crate) use self::purge::{Purge, Rest, Severity};
 use self::random::Random;
 pub(crate) use self::serve::{Alone, Served, Source};
 use self::store::Store;
 use crate::observe::Observer;
 use crate::origin::{Background, Backoff, Gate};
+use crate::sync::Mutex;
+use crate::sync::atomic::AtomicU64;
 
 /// A place in the one order of an engine's calls and purges.
 type Ticket = u64;

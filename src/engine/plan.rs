@@ -1,6 +1,6 @@
 //! The one decision, made under the ledger's lock, of what a request does next.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::Notify;
@@ -18,6 +18,7 @@ use super::waiter::Waiter;
 use super::{Alone, Caller, Engine, Entry, Protocol, Ticket};
 use crate::Reason;
 use crate::origin::{BackgroundPermit, Pass};
+use crate::sync::Mutex;
 
 pub(super) enum Plan<'a, P: Protocol> {
     Replay(Found<P>),

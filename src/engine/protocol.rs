@@ -3,24 +3,51 @@
 use std::hash::Hash;
 use std::time::Duration;
 
-use super::{Call, Label, Terms};
-use crate::Reason;
+use super::{Call, Capacity, Label, Lifetimes, Terms};
+use crate::{ConfigError, Reason};
 
-/// The types that a protocol keeps in the engine.
-pub trait Protocol: Send + Sync + Sized + 'static {
+/// Keeps [`Protocol`] from being implemented elsewhere.
+pub trait Sealed {}
+
+/// What a guard wraps: [`Keyed`](crate::Keyed), `Http`, `BodyKeyed` or `Grpc`.
+///
+/// It is sealed, and is there for code that takes any guard.
+///
+/// ```
+/// use tower_stampede::{Protocol, StampedeGuardLayer};
+///
+/// fn hit_ratio<P: Protocol>(guard: &StampedeGuardLayer<P>) -> f64 {
+///     guard.stats().hit_ratio()
+/// }
+/// ```
+pub trait Protocol: Sealed + Send + Sync + Sized + 'static {
     /// Requests with equal keys may share a response.
+    #[doc(hidden)]
     type Key: Hash + Eq + Clone + Send + Sync;
     /// A response in the form that can be replayed.
+    #[doc(hidden)]
     type Value: Send + Sync;
     /// Says how the requests with one key divide into variants.
+    #[doc(hidden)]
     type Split: Clone + Send + Sync;
     /// A failure in the form that waiters can share.
+    #[doc(hidden)]
     type Failure: Send + Sync;
 
+    /// Settles what depends on the other options, and says what `capacity` measures.
+    #[doc(hidden)]
+    fn complete(
+        &mut self,
+        capacity: Option<usize>,
+        lifetimes: &Lifetimes,
+    ) -> Result<Capacity, ConfigError>;
+
     /// The failure of a call that panicked or was dropped with its runtime.
+    #[doc(hidden)]
     fn lost() -> Self::Failure;
 
     /// Whether a failure speaks of the origin, and not of one client.
+    #[doc(hidden)]
     fn blames_origin(_: &Self::Failure) -> bool {
         true
     }

@@ -1,9 +1,7 @@
-use std::sync::Mutex;
-
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-use crate::sync::lock;
+use crate::sync::{Mutex, lock};
 
 /// The source of jitter and early refreshes. Unseeded, threads share nothing.
 pub(crate) struct Random(Option<Box<Mutex<StdRng>>>);

@@ -16,7 +16,7 @@ impl<P: Protocol> Engine<P> {
         Stats {
             entries,
             bytes: matches!(self.capacity, Capacity::Bytes { .. }).then(|| self.memory.used()),
-            is_tier_available: self.fleet.as_ref().map(|fleet| fleet.is_available()),
+            is_shared_tier_up: self.fleet.as_ref().map(|fleet| fleet.is_available()),
             circuit: self.settings.gate.breaker.as_ref().map(|breaker| breaker.state()),
             ..self.observer().snapshot()
         }

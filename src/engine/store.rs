@@ -4,13 +4,13 @@ use std::borrow::Borrow;
 use std::hash::Hash;
 use std::sync::{Arc, PoisonError};
 
-use crossbeam_utils::sync::{ShardedLock, ShardedLockReadGuard, ShardedLockWriteGuard};
 use quick_cache::{Lifecycle, Weighter};
 
 use super::memory::{Capacity, Charge, key_size};
 use super::random::secret_hasher;
 use super::{Entry, Protocol, Ticket};
 use crate::Reason;
+use crate::sync::{ShardedLock, ShardedLockReadGuard, ShardedLockWriteGuard};
 
 pub(super) enum Content<P: Protocol> {
     Entry(Arc<Entry<P>>),

@@ -1,6 +1,8 @@
 //! The methods that are guarded.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use prost::Message;
 use prost_types::FileDescriptorSet;
@@ -9,6 +11,9 @@ use smallvec::SmallVec;
 
 use crate::ConfigError;
 use crate::engine::Lifetimes;
+
+/// How many unguarded calls are compared with the guarded names.
+const WATCHED_CALLS: usize = 10_000;
 
 /// `package.service/method`, in lower case and without underscores, so that Rust's spelling of a
 /// name finds it as well as the `.proto` file's.
@@ -51,6 +56,16 @@ impl MethodName {
         Self(name)
     }
 
+    /// Whether one may be a slip for the other: a letter or two apart, or with one's package left out.
+    fn resembles(&self, other: &Self) -> bool {
+        let (a, b) = (&self.0[..], &other.0[..]);
+        let lacks_package =
+            |whole: &[u8], part| whole.strip_suffix(part).is_some_and(|it| it.ends_with(b"."));
+        lacks_package(a, b)
+            || lacks_package(b, a)
+            || (a.len().abs_diff(b.len()) <= 2 && strsim::generic_damerau_levenshtein(a, b) <= 2)
+    }
+
     /// The start of the labels of its entries.
     pub fn label(&self) -> Vec<u8> {
         [b"m", &self.0[..], b"\0"].concat()
@@ -67,6 +82,8 @@ pub(super) struct Method {
     adjustments: Vec<Adjustment>,
     /// Its own, if it has any.
     pub lifetimes: Option<Lifetimes>,
+    /// Whether it has had no call, and no warning.
+    is_in_doubt: AtomicBool,
 }
 
 /// What a descriptor set says of a method.
@@ -80,6 +97,7 @@ pub(super) struct Described {
 pub(super) struct Methods {
     guarded: BTreeMap<MethodName, Method>,
     pub described: Option<Vec<Described>>,
+    unguarded_calls: AtomicUsize,
 }
 
 impl Methods {
@@ -87,9 +105,46 @@ impl Methods {
         self.guarded.get(name)
     }
 
+    /// The guarded method that a call to `path` is for.
+    pub fn called_at(&self, path: &str) -> Option<&Method> {
+        let name = MethodName::of_path(path)?;
+        let method = self.get(&name);
+        match method {
+            Some(method) if method.is_in_doubt.load(Relaxed) => {
+                method.is_in_doubt.store(false, Relaxed)
+            }
+            None if self.unguarded_calls.load(Relaxed) < WATCHED_CALLS => {
+                self.look_for_slip(&name, path)
+            }
+            _ => {}
+        }
+        method
+    }
+
+    /// A misspelt name would otherwise leave its method unguarded without a word.
+    #[cold]
+    fn look_for_slip(&self, called: &MethodName, path: &str) {
+        self.unguarded_calls.fetch_add(1, Relaxed);
+        for (name, Method { spelling, is_in_doubt, .. }) in &self.guarded {
+            if is_in_doubt.load(Relaxed)
+                && name.resembles(called)
+                && is_in_doubt.swap(false, Relaxed)
+            {
+                tracing::warn!(
+                    "{path:?} is not guarded, and {spelling:?}, which is, has had no call. If that is a \
+                     slip, correct it; `check_against` finds slips at start-up"
+                );
+            }
+        }
+    }
+
     pub fn add(&mut self, spelling: &str, adjustment: Option<Adjustment>) -> Result<(), String> {
-        let new =
-            || Method { spelling: spelling.to_owned(), adjustments: Vec::new(), lifetimes: None };
+        let new = || Method {
+            spelling: spelling.to_owned(),
+            adjustments: Vec::new(),
+            lifetimes: None,
+            is_in_doubt: AtomicBool::new(true),
+        };
         self.guarded
             .entry(MethodName::parse(spelling)?)
             .or_insert_with(new)

@@ -12,7 +12,6 @@ use tonic::server::NamedService;
 use tower::BoxError;
 use tower_service::Service;
 
-use super::methods::MethodName;
 use super::{Grpc, Unary, is_from_generated_client, wire};
 use crate::engine::Lifetimes;
 use crate::http::bypass::Bypass;
@@ -69,9 +68,9 @@ impl<S> StampedeGuard<S, Grpc> {
     fn admit(&self, request: &Parts) -> Result<(WithContent<Unary>, Lifetimes), Bypass<Unary>> {
         let guard = &self.guard;
         let is_call = request.method == Method::POST && wire::is_grpc(&request.headers);
-        let name = is_call.then(|| MethodName::of_path(request.uri.path())).flatten();
-        let method = name
-            .and_then(|name| guard.engine.protocol.dialect.methods.get(&name))
+        let method = is_call
+            .then(|| guard.engine.protocol.dialect.methods.called_at(request.uri.path()))
+            .flatten()
             .ok_or(Bypass::UNTOUCHED)?;
         let lifetimes = method.lifetimes.unwrap_or(guard.lifetimes);
         if Filling::lets_through(&request.extensions, guard.engine.id(), &lifetimes) {

@@ -15,8 +15,8 @@ use super::body::{Allowance, Collected, Pump, declared_length};
 use super::dialect::{Conclusion, Dialect};
 use super::fill::Asked;
 use super::request::host_of;
-use super::response::{Exchange, Failure, Judgement, MOST_HEADERS, Sharing, Stored, tailor};
-use super::{GuardBody, Http, Rules};
+use super::response::{Exchange, Failure, Judgement, Sharing, Stored, tailor};
+use super::{GuardBody, Http, MOST_HEADERS, Rules};
 use crate::engine::{Call, Lifetime, Protocol, Shareable, Verdict};
 use crate::{CacheStatus, Reason};
 

@@ -40,9 +40,11 @@ pub use self::response::{Share, Tags};
 pub use self::status::CacheStatus;
 use self::status::Reporting;
 use crate::ConfigError;
-use crate::builder::{Configure, DEFAULT_BYTES};
-use crate::engine::{Capacity, Lifetimes, Protocol};
+use crate::builder::DEFAULT_BYTES;
+use crate::engine::{Capacity, Lifetimes, Protocol, Sealed};
 
+/// A request with more header lines bypasses. A response with more, or more trailers, is not shared.
+const MOST_HEADERS: usize = 1000;
 const DEFAULT_MAX_BODY: usize = 8 << 20;
 
 /// The protocol of [`StampedeGuardLayer::http`](crate::StampedeGuardLayer::http), and with another
@@ -86,6 +88,8 @@ impl<D> Http<D> {
     }
 }
 
+impl<D> Sealed for Http<D> {}
+
 impl<D: Dialect> Protocol for Http<D> {
     type Key = Arc<[u8]>;
     type Value = Stored;
@@ -99,9 +103,7 @@ impl<D: Dialect> Protocol for Http<D> {
     fn blames_origin(failure: &Failure) -> bool {
         !D::is_rate_limit(&failure.summary)
     }
-}
 
-impl<D: Dialect> Configure for Http<D> {
     fn complete(
         &mut self,
         capacity: Option<usize>,

@@ -34,15 +34,18 @@ impl<D: Dialect> Builder<Http<D>> {
     }
 
     /// Adds to the key what the guard cannot see for itself. A request for which it gives `None`
-    /// bypasses.
+    /// bypasses, so never put a default in its place.
+    ///
+    /// The part is owned text or bytes. Requests with cookies or credentials still bypass, unless
+    /// another option says what to do with those.
     ///
     /// ```
     /// # use tower_stampede::StampedeGuardLayer;
     /// #[derive(Clone)]
-    /// struct Tenant(String);
+    /// struct Tenant(u64);
     ///
     /// let guard = StampedeGuardLayer::http()
-    ///     .add_to_key(|request| request.extensions.get::<Tenant>().map(|tenant| tenant.0.clone()))
+    ///     .add_to_key(|request| request.extensions.get::<Tenant>().map(|tenant| tenant.0.to_string()))
     ///     .build();
     /// ```
     pub fn add_to_key<K: AsRef<[u8]>>(
@@ -138,7 +141,7 @@ impl<D: Web> Builder<Http<D>> {
     ///
     /// The host, the prefix of a nested router and the header rules still apply. Where the result
     /// is a path, such as a canonical one, invalidating that path finds the entry too.
-    pub fn key<K: AsRef<[u8]>>(
+    pub fn replace_path_in_key<K: AsRef<[u8]>>(
         mut self,
         of: impl Fn(&Parts) -> Option<K> + Send + Sync + 'static,
     ) -> Self {
@@ -172,7 +175,8 @@ impl<D: Web> Builder<Http<D>> {
 
     /// Follows plain RFC 9111, for routes that are the same for everyone or say how they differ.
     ///
-    /// Only `Vary` and the `key_on` options then separate callers, and cookies cause no bypass. A
+    /// Only `Vary` and the `key_on` options then separate callers, and cookies cause no bypass, so a
+    /// page that depends on a session must say `private` or `Vary: Cookie`. A
     /// response to a request with `Authorization` is shared if it is marked `public`, `s-maxage` or
     /// `must-revalidate`. Errors that state a lifetime are kept.
     pub fn trust_vary(mut self) -> Self {

@@ -98,7 +98,7 @@ fn fields(headers: &HeaderMap) -> Fields<'_> {
 }
 
 fn header_map(fields: Fields) -> Option<HeaderMap> {
-    (fields.len() <= super::response::MOST_HEADERS).then_some(())?;
+    (fields.len() <= super::MOST_HEADERS).then_some(())?;
     let parse = |(name, value): (&str, &Raw)| {
         Some((name.parse::<HeaderName>().ok()?, HeaderValue::from_bytes(value).ok()?))
     };

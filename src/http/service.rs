@@ -19,7 +19,7 @@ use super::{CacheStatus, GuardBody, Http};
 use crate::engine::Engine;
 use crate::{ResponseFuture, StampedeGuard, StampedeGuardLayer, future};
 
-impl<S, D: Dialect> Layer<S> for StampedeGuardLayer<Http<D>> {
+impl<S: Clone, D: Dialect> Layer<S> for StampedeGuardLayer<Http<D>> {
     type Service = StampedeGuard<S, Http<D>>;
 
     fn layer(&self, inner: S) -> Self::Service {

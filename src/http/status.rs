@@ -8,7 +8,7 @@ use crate::observe::with_reasons;
 use crate::{Reason, Shed};
 
 /// What an HTTP or gRPC guard did with a request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum CacheStatus {
     /// A fresh entry answered it.

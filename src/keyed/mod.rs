@@ -10,9 +10,10 @@ use std::hash::Hash;
 use std::time::Duration;
 
 use crate::Reason;
-use crate::builder::{Configure, DEFAULT_BYTES};
+use crate::builder::DEFAULT_BYTES;
 use crate::engine::{
-    Capacity, Label, Lifetime, Lifetimes, Protocol, Purge, Shareable, Terms, Verdict, tag_label,
+    Capacity, Label, Lifetime, Lifetimes, MOST_TAGS, Protocol, Purge, Sealed, Shareable, Terms,
+    Verdict, tag_label,
 };
 use crate::{Builder, ConfigError, Error, Invalidation, StampedeGuardLayer};
 
@@ -40,7 +41,8 @@ where
     ///
     /// Requests with equal keys get the same response, so the key must hold everything that the
     /// response depends on, the user included. A request whose key is `None` bypasses the guard.
-    /// Every hit clones the response: put a large one in an `Arc`.
+    /// Every service that the guard wraps shares its entries, so give each kind of query its own
+    /// guard. Every hit clones the response: put a large one in an `Arc`.
     pub fn keyed(
         key: impl Fn(&Req) -> Option<K> + Send + Sync + 'static,
     ) -> Builder<Keyed<Req, K, V>> {
@@ -92,7 +94,8 @@ impl<Req, K, V> Builder<Keyed<Req, K, V>> {
         self
     }
 
-    /// Tags each entry, for [`invalidate_tag`](StampedeGuardLayer::invalidate_tag).
+    /// Tags each entry, for [`invalidate_tag`](StampedeGuardLayer::invalidate_tag). A response with
+    /// more than 1,000 tags is not shared.
     pub fn tags<T>(mut self, of: impl Fn(&K, &V) -> T + Send + Sync + 'static) -> Self
     where
         T: IntoIterator<Item: AsRef<str>>,
@@ -119,6 +122,10 @@ where
         if !passes(&self.share_if) {
             return Verdict::Unshareable(Reason::Private);
         }
+        let tags = self.tags.as_ref().map_or(Vec::new(), |of| of(key, value));
+        if tags.len() > MOST_TAGS {
+            return Verdict::Unshareable(Reason::TooLarge);
+        }
         let lifetime = if passes(&self.store_if) {
             let stated = self.lifetime.as_ref().and_then(|of| of(value));
             stated
@@ -130,12 +137,14 @@ where
             value: value.clone(),
             terms: Terms { lifetime, ..Terms::default() },
             keep_expired: false,
-            tags: self.tags.as_ref().map_or(Vec::new(), |of| of(key, value)),
+            tags,
             heap_size: self.heap_size(value),
             variant: None,
         })
     }
 }
+
+impl<Req, K, V> Sealed for Keyed<Req, K, V> {}
 
 impl<Req: 'static, K, V> Protocol for Keyed<Req, K, V>
 where
@@ -150,12 +159,7 @@ where
     fn lost() -> Error {
         Error::lost()
     }
-}
 
-impl<Req, K, V> Configure for Keyed<Req, K, V>
-where
-    Self: Protocol,
-{
     fn complete(&mut self, chosen: Option<usize>, _: &Lifetimes) -> Result<Capacity, ConfigError> {
         Ok(match self.weigher {
             Some(_) => Capacity::Bytes { total: chosen.unwrap_or(DEFAULT_BYTES), headroom: 0 },

@@ -16,7 +16,8 @@ use crate::{Error, ResponseFuture, Shed, StampedeGuard, StampedeGuardLayer};
 
 impl<S, Req: 'static, K, V> Layer<S> for StampedeGuardLayer<Keyed<Req, K, V>>
 where
-    S: Service<Req, Response = V>,
+    // `Clone` is asked for here, where the compiler can name what is missing.
+    S: Service<Req, Response = V> + Clone,
     K: Hash + Eq + Clone + Send + Sync + 'static,
     V: Send + Sync + 'static,
 {

@@ -135,7 +135,7 @@ impl Observer {
             (
                 "stampede_shared_tier_up",
                 "Whether the shared tier is in use",
-                stats.is_tier_available.map(usize::from),
+                stats.is_shared_tier_up.map(usize::from),
             ),
             (
                 "stampede_circuit_open",

@@ -23,7 +23,7 @@ macro_rules! with_reasons {
             Vary => "vary": "The response's `Vary` matches no other request.",
             Nonce => "csp-nonce": "The response has a content security policy with a nonce.",
             Stream => "stream": "A body is a stream.",
-            TooLarge => "too-large": "A body, or a list of headers, is over its limit.",
+            TooLarge => "too-large": "A body, or a list of headers or tags, is over its limit.",
             OutOfMemory => "out-of-memory": "The memory budget is spent.",
             NoLifetime => "no-lifetime": "The response has no lifetime, and no `ttl` applies.",
             Invalidated => "invalidated": "The response was invalidated while in flight.",

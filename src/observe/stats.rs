@@ -50,7 +50,7 @@ pub struct Stats {
     /// The most requests that have waited for one call at one time.
     pub largest_herd: usize,
     /// Whether the shared tier is in use, if there is one.
-    pub is_tier_available: Option<bool>,
+    pub is_shared_tier_up: Option<bool>,
     /// The state of the circuit breaker, if there is one.
     pub circuit: Option<CircuitState>,
 }

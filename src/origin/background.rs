@@ -27,7 +27,7 @@ impl Background {
     pub fn new(max: usize) -> Self {
         let size = max.min(Semaphore::MAX_PERMITS).try_into().unwrap_or(u32::MAX);
         let permits = Arc::new(Semaphore::new(size as usize));
-        Self { permits, size, crowded: Notify::new(), stage: watch::Sender::new(Stage::Running) }
+        Self { permits, size, crowded: Notify::new(), stage: watch::channel(Stage::Running).0 }
     }
 
     pub fn try_enter(&self) -> Option<BackgroundPermit> {

@@ -1,13 +1,13 @@
 //! Stops calling an origin that keeps failing, and brings the load back by degrees.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
 use crate::ConfigError;
-use crate::sync::lock;
+use crate::sync::{Mutex, lock};
 
 /// The breaker judges by the last call of each of this many keys.
 const REMEMBERED_KEYS: usize = 100;
@@ -20,7 +20,7 @@ const DOUBLINGS: f64 = 10.0;
 /// It counts keys, not calls, so one bad key cannot open it, and it does not count 429 or
 /// `RESOURCE_EXHAUSTED`, which speak of one client. While it is open, stale values are served where
 /// allowed and other misses are [`Shed`](crate::Shed).
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[must_use]
 pub struct CircuitBreaker {
     failure_ratio: f64,
@@ -71,7 +71,8 @@ impl CircuitBreaker {
 }
 
 /// The state of a circuit breaker.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum CircuitState {
     /// All calls go.
     Closed,

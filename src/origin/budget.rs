@@ -1,7 +1,7 @@
 //! A limit on concurrent calls and calls per second, with a queue for those over it.
 
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::futures::Notified;
@@ -11,7 +11,7 @@ use tokio::time::{Instant, timeout};
 use super::queue::{CallId, Queue};
 use crate::ConfigError;
 use crate::error::or_panic;
-use crate::sync::lock;
+use crate::sync::{Mutex, lock};
 
 /// How far ahead of their even pace calls may go, which makes up for late timers.
 const SLACK: Duration = Duration::from_millis(10);

@@ -9,7 +9,7 @@ use redis::aio::MultiplexedConnection;
 use redis::{ScriptInvocation, Value};
 use tokio::sync::{Notify, watch};
 use tokio::task::AbortHandle;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::Client;
 use super::scripts::{ACQUIRE, Event, RELEASE, RENEW, pack_labels};
@@ -41,7 +41,7 @@ impl Client {
         let mut wake = Awaited::new(self, query.key);
         loop {
             if self.has_unsent() {
-                return Err(TierError("purges are waiting to be replayed".into()));
+                return Err(TierError::new("purges are waiting to be replayed"));
             }
             let mut link = self.link.subscribe();
             let script = self.acquire_script(query, &names, &token, &labels, news_after);
@@ -49,6 +49,7 @@ impl Client {
             // A node with no copy will want the record, so both go in one round trip.
             let wants_record = query.newer_than == 0 && news_after.is_none() && !query.preempt;
             let early = OptionFuture::from(wants_record.then(|| self.read(names[0].as_bytes())));
+            let asked = Instant::now();
             let (reply, early) = join(self.run::<Vec<Value>>(&script), early).await;
             let reply = reply?;
             let Some((Value::BulkString(kind), fields)) = reply.split_first() else { break };
@@ -69,7 +70,8 @@ impl Client {
                     };
                     match read? {
                         Some((found, data)) if found == version => {
-                            let is_outdated = *outdated == 1;
+                            // The reply may have been on its way for all this time.
+                            let (age, is_outdated) = (age + asked.elapsed(), *outdated == 1);
                             return Ok(Answer::Record(Record { version, age, is_outdated, data }));
                         }
                         // It was replaced between the two commands.
@@ -83,6 +85,7 @@ impl Client {
                         key: query.key,
                         token,
                         labels,
+                        granted: Instant::now(),
                         let_go: Notify::new(),
                     };
                     return Ok(Answer::Lease(Box::new(RedisLease::hold(terms, *version as u64))));
@@ -104,7 +107,7 @@ impl Client {
                 _ => break,
             }
         }
-        Err(TierError("Redis gave a reply that cannot be read".into()))
+        Err(TierError::new("Redis gave a reply that cannot be read"))
     }
 
     fn acquire_script(
@@ -176,6 +179,7 @@ struct Terms {
     key: Key,
     token: [u8; 16],
     labels: Vec<u8>,
+    granted: Instant,
     let_go: Notify,
 }
 
@@ -213,6 +217,7 @@ impl Terms {
         let mut script = RELEASE.key(&names.log);
         script.key(lease).arg(&self.token[..]).arg(&names.channel).arg(Event::wake(&self.key));
         script.arg(&self.labels).arg(pack_labels(&tags));
+        script.arg(self.granted.elapsed().as_micros() as u64);
         for write in writes {
             match write {
                 Write::Keep { key, data, life } => {

@@ -64,13 +64,13 @@ impl Client {
         let (connection, used) = match &*self.link.borrow() {
             Link::Up { connection, session } => (connection.clone(), *session),
             Link::Down(problem) => {
-                return Err(TierError(format!("Redis is unavailable: {problem}")));
+                return Err(TierError::new(format!("Redis is unavailable: {problem}")));
             }
-            Link::Starting => return Err(TierError("Redis has not answered yet".into())),
+            Link::Starting => return Err(TierError::new("Redis has not answered yet")),
         };
         self.in_time(operation(connection)).await.map_err(|error| {
             self.take_down(Some(used), &error);
-            TierError(format!("Redis is unavailable: {error}"))
+            TierError::new(format!("Redis is unavailable: {error}"))
         })
     }
 

@@ -22,13 +22,12 @@ use self::address::Servers;
 use self::link::Link;
 use self::purges::Purges;
 use self::scripts::Names;
-use crate::builder::Configure;
 use crate::sync::lock;
 use crate::tier::portable::Portable;
 use crate::tier::{Answer, Key, Purge, Query, SharedTier, TierError};
 use crate::{Builder, ConfigError};
 
-impl<P: Configure + Portable> Builder<P> {
+impl<P: Portable> Builder<P> {
     /// Shares entries, leases and invalidations with every guard that has the same Redis and
     /// `namespace`, so that a whole fleet makes one call. The URL is as for [`RedisTier::new`].
     ///

@@ -10,7 +10,7 @@ use tokio::runtime::Handle;
 use super::format::{Envelope, Kind, key_digest, label_digest};
 use super::portable::Portable;
 use super::{Answer, Key, LABEL_PART, Lease, Purge, Query, Record, Scope, SharedTier, Write};
-use crate::builder::{Configure, JoinFleet};
+use crate::builder::JoinFleet;
 use crate::engine::fleet::{Claim, Counsel, Fetched, Fleet, Leased, Question, Told};
 use crate::engine::{self, Engine, Freshness, Label, Rest, Severity};
 use crate::observe::Count;
@@ -23,7 +23,7 @@ const SPLIT_LIFE: Duration = Duration::from_secs(600);
 /// Unreadable records met in a row before a node gives up on the tier for one flight.
 const MOST_UNREADABLE: usize = 3;
 
-impl<P: Configure + Portable> Builder<P> {
+impl<P: Portable> Builder<P> {
     /// Shares entries, leases and invalidations with other processes through `tier`.
     ///
     /// For `keyed`, keys and responses go through serde, and must do so whole: two keys that

@@ -14,6 +14,8 @@ use std::time::{Duration, SystemTime};
 
 use futures_util::future::BoxFuture;
 
+pub use self::portable::Portable;
+
 /// The digest of a key.
 pub type Key = [u8; 32];
 
@@ -109,7 +111,6 @@ pub trait Lease: fmt::Debug + Send + Sync {
 }
 
 /// A change that a lease makes.
-#[non_exhaustive]
 pub enum Write {
     /// Keeps a record, unless a later lease has written there.
     Keep {
@@ -137,7 +138,6 @@ pub struct Purge {
 
 /// What a [`Purge`] covers.
 #[derive(Clone, PartialEq, Eq, Hash)]
-#[non_exhaustive]
 pub enum Scope {
     /// All that has a label that starts with these parts. With none, everything.
     Label(Label),
@@ -147,7 +147,14 @@ pub enum Scope {
 
 /// The tier cannot be used for now.
 #[derive(Clone, Debug)]
-pub struct TierError(pub String);
+pub struct TierError(String);
+
+impl TierError {
+    /// `problem` may end up in a log, so it should hold no key and no password.
+    pub fn new(problem: impl fmt::Display) -> Self {
+        Self(problem.to_string())
+    }
+}
 
 impl fmt::Display for TierError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -7,7 +7,9 @@ use serde::de::DeserializeOwned;
 
 use crate::engine::Protocol;
 
-/// Each decoder gives `None` for bytes that it did not encode.
+/// A [`Protocol`] that can have a shared tier: HTTP, gRPC, and `keyed` with a `Serialize` key and a
+/// `Serialize + DeserializeOwned` response.
+// Each decoder gives `None` for bytes that it did not encode.
 pub trait Portable: Protocol {
     /// Keeps protocols apart, should two share a namespace.
     #[doc(hidden)]

@@ -59,7 +59,7 @@ pub struct Warming {
 }
 
 /// One request of a [`Warming`] has ended.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct WarmProgress {
     /// Its position among the requests, from 0.

@@ -2,14 +2,14 @@
 
 use std::convert::Infallible;
 use std::future::{Ready, ready};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use tower_service::Service;
 
 use super::{WarmOutcome, send};
 use crate::engine::{Intent, Protocol};
-use crate::sync::lock;
+use crate::sync::{Mutex, lock};
 use crate::{StampedeGuard, StampedeGuardLayer};
 
 impl<P: Protocol> StampedeGuardLayer<P> {

@@ -4,7 +4,7 @@ use crate::Reason;
 use crate::engine::{Fate, Protocol};
 
 /// What came of a request that was sent to fill the store.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum WarmOutcome {
     /// Its response is in the store.

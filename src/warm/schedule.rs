@@ -1,6 +1,6 @@
 //! Refreshing an entry before it expires, with no traffic needed.
 
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use tokio::task::AbortHandle;
@@ -10,7 +10,7 @@ use tower_service::Service;
 use super::{WarmOutcome, send};
 use crate::StampedeGuardLayer;
 use crate::engine::{Engine, Entry, Fate, Intent, Protocol};
-use crate::sync::lock;
+use crate::sync::{Mutex, lock};
 
 impl<P: Protocol> StampedeGuardLayer<P> {
     /// Keeps one entry fresh until the returned handle is dropped, by sending `request()` to

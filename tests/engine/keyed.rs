@@ -4,9 +4,10 @@ use std::error::Error as _;
 use std::io;
 use std::sync::{Arc, Mutex};
 
+use futures_util::FutureExt;
 use tokio::time::sleep;
 use tower::{BoxError, Layer, ServiceBuilder, ServiceExt, service_fn};
-use tower_stampede::{Builder, Keyed, StampedeGuardLayer};
+use tower_stampede::{Builder, Keyed, Reason, StampedeGuardLayer, WarmOutcome};
 use tracing::Instrument;
 
 use crate::rig::*;
@@ -93,15 +94,40 @@ async fn a_value_heavier_than_the_store_evicts_nothing() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_tag_purge_reaches_every_batch() {
-    let origin = Origin::versions(ms(0));
-    let layer = builder().tags(|key, _| [if key % 2 == 0 { "even" } else { "odd" }]).build();
-    let guard = wrap(&layer, &origin.service);
-    for expected_calls in [2000, 3000] {
-        outcomes((1..=2000).map(|key| start(&guard, key)).collect()).await;
-        assert_eq!(origin.calls(), expected_calls);
-        layer.invalidate_tag(" even ").await.unwrap();
+async fn a_large_purge_lets_others_run_and_ends_even_if_dropped() {
+    let guard = StampedeGuardLayer::keyed(|key: &u32| Some(*key))
+        .tags(|key, _| [(key % 2).to_string()])
+        .ttl(secs(60))
+        .build();
+    for key in 0..2000 {
+        guard.insert(key, key).await;
     }
+    let mut purge = guard.invalidate_tag(" 0 ").into_future();
+    assert!((&mut purge).now_or_never().is_none());
+    assert!((1900..2000).contains(&guard.stats().entries));
+    purge.await.unwrap();
+    assert_eq!(guard.stats().entries, 1000);
+
+    assert!(guard.invalidate_tag("1").into_future().now_or_never().is_none());
+    assert_eq!(guard.stats().entries, 0);
+
+    for key in 0..2000 {
+        guard.insert(key, key).await;
+    }
+    let mut clearing = guard.clear().into_future();
+    assert!((&mut clearing).now_or_never().is_none());
+    assert_eq!(guard.stats().entries, 0);
+    clearing.await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_response_with_too_many_tags_is_not_shared() {
+    let guard = StampedeGuardLayer::keyed(|key: &u32| Some(*key))
+        .tags(|key, ()| (0..*key).map(|tag| tag.to_string()))
+        .ttl(secs(60))
+        .build();
+    assert_eq!(guard.insert(1000, ()).await, WarmOutcome::Stored);
+    assert_eq!(guard.insert(1001, ()).await, WarmOutcome::NotStored(Reason::TooLarge));
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,18 +1,19 @@
-//! Random schedules of requests, faults, purges and time, checked against the promises.
+//! Random schedules of requests, faults, purges and time, checked against the promises after
+//! each step.
 //!
 //! `SCHEDULES=1000000` runs more of them. A failure names its seed.
 
 use std::collections::HashSet;
 use std::panic::{catch_unwind, resume_unwind};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
-use tokio::task::yield_now;
-use tokio::time::{Instant, sleep};
+use tokio::task::{JoinHandle, unconstrained, yield_now};
+use tokio::time::{Instant, advance, sleep};
 use tower_stampede::{CircuitBreaker, OriginBudget};
 
 use crate::rig::*;
@@ -47,17 +48,19 @@ enum Fate {
 struct Call {
     key: u32,
     fate: Fate,
+    began: Instant,
     ends: Instant,
+    running: Weak<()>,
 }
 
 type Calls = Arc<Mutex<Vec<Call>>>;
 
-/// What was so when a request began.
-struct Start {
+struct Request {
     key: u32,
-    time: Instant,
+    began: Instant,
     /// Calls before this one began before the key's last hard purge.
     first_valid_call: usize,
+    task: JoinHandle<Answer>,
 }
 
 /// Answers with the index of its call in `calls`.
@@ -68,8 +71,12 @@ fn origin(calls: Calls, seed: u64) -> Origin {
         let fates = [Good, Good, Good, Good, Good, Good, Private, Error, Error, Panic, Hang];
         let fate = *fates.choose(&mut random).unwrap();
         let delay = ms(*[0, 1, 20, 900, 7000].choose(&mut random).unwrap());
-        calls.lock().unwrap().push(Call { key, fate, ends: Instant::now() + delay });
-        after(delay, number - 1).then(move |index| async move {
+        let (began, token) = (Instant::now(), Arc::new(()));
+        // Timers fire on whole milliseconds.
+        let (ends, running) = (began + delay + ms(1), Arc::downgrade(&token));
+        calls.lock().unwrap().push(Call { key, fate, began, ends, running });
+        after(delay, (number - 1, token)).then(move |(index, token)| async move {
+            let _running = token;
             match fate {
                 Good => Ok(index.to_string()),
                 Private => Ok(format!("{PRIVATE}{index}")),
@@ -96,64 +103,127 @@ fn options(random: &mut StdRng) -> Options {
     }
 }
 
+struct World {
+    options: Options,
+    origin: Origin,
+    rig: Rig,
+    guard: Svc,
+    calls: Calls,
+    /// Those whose answers have not been checked.
+    requests: Vec<Request>,
+    started: usize,
+    first_valid_call: [usize; KEYS as usize],
+    /// Whether a purge has given the key a reason for calls side by side, since it was last idle.
+    is_purged: [bool; KEYS as usize],
+    private_answers: HashSet<usize>,
+    panics: usize,
+}
+
 async fn simulate(seed: u64) {
     let (mut random, calls) = (StdRng::seed_from_u64(seed), Calls::default());
     let (origin, options) = (origin(calls.clone(), seed), options(&mut random));
-    let oldest = TTL + options.stale_while_revalidate.max(options.stale_if_error).unwrap();
-    let (rig, guard) = PROTOCOLS[seed as usize % 3].set_up(options, &origin);
-
-    let (mut requests, mut first_valid_call) = (Vec::new(), [0; KEYS as usize]);
+    let (rig, guard) = PROTOCOLS[seed as usize % 3].set_up(options.clone(), &origin);
+    let (requests, started, first_valid_call, is_purged, private_answers, panics) =
+        Default::default();
+    let mut world = World {
+        options,
+        origin,
+        rig,
+        guard,
+        calls,
+        requests,
+        started,
+        first_valid_call,
+        is_purged,
+        private_answers,
+        panics,
+    };
     for _ in 0..STEPS {
-        let key = random.random_range(0..KEYS);
-        let purge = *[Purge::Key(key), Purge::Tag(key), Purge::All].choose(&mut random).unwrap();
-        match random.random_range(0..20) {
-            0..10 => {
-                let first_valid_call = first_valid_call[key as usize];
-                requests.push((
-                    Start { key, time: Instant::now(), first_valid_call },
-                    start(&guard, key),
-                ));
-            }
-            10..12 => _ = requests.iter().rev().nth(key as usize).map(|(_, task)| task.abort()),
-            12 => {
-                rig.purge(purge).await;
-                match purge {
-                    Purge::All => first_valid_call.fill(origin.calls()),
-                    _ => first_valid_call[key as usize] = origin.calls(),
-                }
-            }
-            13 => rig.purge_softly(purge).await,
-            14..16 => yield_now().await,
-            _ => sleep(ms(*[1, 20, 900, 5000, 11_000].choose(&mut random).unwrap())).await,
-        }
-        assert!(origin.calls() <= requests.len(), "a request caused two calls");
+        world.step(&mut random).await;
+        world.check_answers();
+        world.check_calls();
     }
     // Long enough for each request in turn to give up on the one before.
     sleep(2 * FILL_TIMEOUT * STEPS).await;
+    world.check_answers();
+    let World { origin, requests, rig, .. } = &world;
+    assert!(requests.len() <= origin.running(), "a request hangs on a call that is not its own");
+    assert!(origin.running() <= world.count(Fate::Hang), "a call was left unpolled");
+    assert_eq!(rig.stats().fills_queued, 0, "a call was left in the queue");
+}
 
-    let calls = calls.lock().unwrap();
-    let (mut hung, mut panicked, mut private) = (0, 0, HashSet::new());
-    for (start, task) in requests {
-        match tokio::task::unconstrained(task).now_or_never() {
-            None => hung += 1,
-            Some(Err(ended)) => panicked += usize::from(ended.is_panic()),
-            Some(Ok(Err(_))) => {}
-            Some(Ok(Ok(text))) => {
-                let index: usize = text.trim_start_matches(PRIVATE).parse().unwrap();
-                let call = &calls[index];
-                assert_eq!(call.key, start.key, "an answer went to another key");
-                assert!(index >= start.first_valid_call, "an answer outlived a purge");
-                assert!(start.time <= call.ends + oldest, "an answer was past its limit");
-                assert!(
-                    call.fate == Fate::Good || private.insert(index),
-                    "a private answer was shared"
-                );
+impl World {
+    async fn step(&mut self, random: &mut StdRng) {
+        let key = random.random_range(0..KEYS);
+        let purge = *[Purge::Key(key), Purge::Tag(key), Purge::All].choose(random).unwrap();
+        let purged =
+            if let Purge::All = purge { 0..KEYS as usize } else { key as usize..key as usize + 1 };
+        match random.random_range(0..23) {
+            0..10 => {
+                let (began, task) = (Instant::now(), start(&self.guard, key));
+                let first_valid_call = self.first_valid_call[key as usize];
+                self.requests.push(Request { key, began, first_valid_call, task });
+                self.started += 1;
             }
+            10..12 => _ = self.requests.iter().rev().nth(key as usize).map(|it| it.task.abort()),
+            12 => {
+                self.rig.purge(purge).await;
+                self.first_valid_call[purged.clone()].fill(self.origin.calls());
+                self.is_purged[purged].fill(true);
+            }
+            13 => {
+                self.rig.purge_softly(purge).await;
+                self.is_purged[purged].fill(true);
+            }
+            14..16 => yield_now().await,
+            16..19 => advance(Duration::from_micros(250)).await,
+            _ => sleep(ms(*[1, 20, 900, 5000, 11_000].choose(random).unwrap())).await,
         }
     }
-    let count = |fate| calls.iter().filter(|call| call.fate == fate).count();
-    assert!(hung <= origin.running(), "a request hangs on a call that is not its own");
-    assert!(panicked <= count(Fate::Panic), "a panic spread");
-    assert!(origin.running() <= count(Fate::Hang), "a call was left unpolled");
-    assert_eq!(rig.stats().fills_queued, 0, "a call was left in the queue");
+
+    fn check_answers(&mut self) {
+        let Options { stale_while_revalidate, stale_if_error, .. } = self.options;
+        let oldest = TTL + stale_while_revalidate.max(stale_if_error).unwrap();
+        for request in self.requests.extract_if(.., |request| request.task.is_finished()) {
+            let text = match unconstrained(request.task).now_or_never().unwrap() {
+                Ok(Ok(text)) => text,
+                failed => {
+                    self.panics += usize::from(failed.is_err_and(|ended| ended.is_panic()));
+                    continue;
+                }
+            };
+            let index: usize = text.trim_start_matches(PRIVATE).parse().unwrap();
+            let call = &self.calls.lock().unwrap()[index];
+            assert_eq!(call.key, request.key, "an answer went to another key");
+            assert!(index >= request.first_valid_call, "an answer outlived a purge");
+            assert!(request.began <= call.ends + oldest, "an answer was past its limit");
+            assert!(
+                call.fate == Fate::Good || self.private_answers.insert(index),
+                "a private answer was shared"
+            );
+        }
+        assert!(self.panics <= self.count(Fate::Panic), "a panic spread");
+    }
+
+    fn check_calls(&mut self) {
+        assert!(self.origin.calls() <= self.started, "a request caused two calls");
+        assert!(self.rig.stats().bytes <= Some(self.options.bytes), "memory is over its budget");
+        let calls = self.calls.lock().unwrap();
+        for (key, is_purged) in (0..KEYS).zip(&mut self.is_purged) {
+            let of_key = || calls.iter().filter(|call| call.key == key);
+            let running = of_key().filter(|call| call.running.strong_count() > 0);
+            *is_purged &=
+                running.clone().count() > 0 || self.requests.iter().any(|it| it.key == key);
+            // Calls go side by side only after one that is private or overdue.
+            let is_usual = of_key().all(|call| {
+                matches!(call.fate, Fate::Good | Fate::Error | Fate::Panic)
+                    && call.ends < call.began + FILL_TIMEOUT
+            });
+            assert!(running.count() <= 1 || *is_purged || !is_usual, "a crowd made two calls");
+        }
+    }
+
+    fn count(&self, fate: Fate) -> usize {
+        self.calls.lock().unwrap().iter().filter(|call| call.fate == fate).count()
+    }
 }

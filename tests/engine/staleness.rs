@@ -21,6 +21,8 @@ for_every_protocol!(
     failed_refreshes_back_off_by_doubling,
     hung_refreshes_give_way_to_new_ones,
     forever_overflows_nothing,
+    busy_traffic_refreshes_at_once_and_stops_at_the_limit,
+    busy_traffic_does_not_answer_a_refresh_from_its_own_entry,
 );
 
 fn works_once<F: Future<Output = Answer> + Send + 'static>(
@@ -172,4 +174,45 @@ async fn forever_overflows_nothing(protocol: Protocol) {
     assert_eq!(get(&guard, 1).await.unwrap(), "v1");
     tokio::task::yield_now().await;
     assert_eq!(origin.calls(), 1);
+}
+
+/// A step short enough that stale hits skip the engine's lock.
+const MOMENT: Duration = Duration::from_micros(300);
+
+async fn busy_traffic_refreshes_at_once_and_stops_at_the_limit(protocol: Protocol) {
+    let origin = works_once(|| after(ms(0), Err("down".into())));
+    let options = Options { ttl: Some(ms(500)), ..Options::default() };
+    let (rig, guard) = protocol.set_up(options, &origin);
+    let stored = Instant::now();
+    while get(&guard, 1).await.is_ok() {
+        assert!(stored.elapsed() < secs(1), "served past its limit");
+        // One refresh when it goes stale, and the next after a back-off of at most 250 ms.
+        let due = [ms(501), ms(753)].iter().filter(|&&time| stored.elapsed() > time).count();
+        assert!((1 + due..=3).contains(&origin.calls()), "at {:?}", stored.elapsed());
+        tokio::time::advance(MOMENT).await;
+    }
+    assert!(stored.elapsed() >= secs(1));
+    assert_eq!((rig.stats().hits, rig.stats().stale_hits), (1666, 1667));
+}
+
+async fn busy_traffic_does_not_answer_a_refresh_from_its_own_entry(protocol: Protocol) {
+    let (origin, rig) = (Origin::versions(ms(0)), protocol.rig(Options::default()));
+    let (inner, gate) =
+        (rig.wrap(origin.service.clone()), Arc::new(tokio::sync::Semaphore::new(1)));
+    let opening = gate.clone();
+    let between = Origin::new(move |_, key| {
+        let (inner, gate) = (inner.clone(), gate.clone());
+        async move {
+            gate.acquire().await.unwrap().forget();
+            get(&inner, key).await
+        }
+    });
+    let guard = rig.wrap(between.service.clone());
+    get(&guard, 1).await.unwrap();
+    sleep(secs(61)).await;
+    assert_eq!(outcomes(crowd(&guard, 1, 2)).await, ["v1"; 2]);
+    tokio::time::advance(MOMENT).await;
+    opening.add_permits(1);
+    sleep(secs(1)).await;
+    assert_eq!(get(&guard, 1).await.unwrap(), "v2");
 }

@@ -91,7 +91,7 @@ async fn levels_follow_the_store_and_the_queue(protocol: Protocol) {
     sleep(ms(150)).await;
     let stats = rig.stats();
     assert_eq!((stats.entries, stats.fills_in_flight, stats.fills_queued), (10, 10, 180));
-    assert_eq!((stats.circuit, stats.is_tier_available), (Some(CircuitState::Closed), None));
+    assert_eq!((stats.circuit, stats.is_shared_tier_up), (Some(CircuitState::Closed), None));
 
     outcomes(requests).await;
     let stats = rig.stats();

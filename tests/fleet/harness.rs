@@ -91,20 +91,7 @@ impl Origin {
     }
 
     pub fn node(&self, url: &str, setting: Setting) -> Node {
-        let mut command = Command::new(std::env::current_exe().unwrap());
-        command.env(
-            crate::node::SETTING,
-            format!("{url} {} {} {}", self.address, setting.lease, setting.timeout),
-        );
-        let mut child = command
-            .envs(setting.environment)
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .spawn()
-            .unwrap();
-        let address = BufReader::new(child.stdout.take().unwrap()).lines().next().unwrap().unwrap();
-        let client = Client::builder(TokioExecutor::new()).http2_only(true).build_http();
-        Node { process: Process(child), address, client }
+        Node::spawn(url, &self.address, setting)
     }
 }
 
@@ -128,16 +115,42 @@ pub struct Node {
 }
 
 impl Node {
+    pub fn spawn(url: &str, origin: &str, setting: Setting) -> Self {
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        command.env(
+            crate::node::SETTING,
+            format!("{url} {origin} {} {}", setting.lease, setting.timeout),
+        );
+        let mut child = command
+            .envs(setting.environment)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let address = BufReader::new(child.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+        let client = Client::builder(TokioExecutor::new()).http2_only(true).build_http();
+        Self { process: Process(child), address, client }
+    }
+
     pub fn send(
         &self,
         method: &str,
         path: &str,
         agent: &str,
     ) -> JoinHandle<Option<Response<hyper::body::Incoming>>> {
+        self.send_with(method, path, ("user-agent", agent))
+    }
+
+    pub fn send_with(
+        &self,
+        method: &str,
+        path: &str,
+        (name, value): (&str, &str),
+    ) -> JoinHandle<Option<Response<hyper::body::Incoming>>> {
         let request =
             Request::builder().method(method).uri(format!("http://{}{path}", self.address));
         let request =
-            request.header("user-agent", agent).header("host", "shop").body(Body::empty()).unwrap();
+            request.header(name, value).header("host", "shop").body(Body::empty()).unwrap();
         let response = self.client.request(request);
         tokio::spawn(async { response.await.ok() })
     }

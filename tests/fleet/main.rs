@@ -14,6 +14,7 @@ mod node;
 mod outages;
 mod protocols;
 mod servers;
+mod soak;
 
 use libtest_mimic::{Arguments, Trial};
 
@@ -30,7 +31,7 @@ macro_rules! trials {
 fn run(test: impl Future<Output = ()>) {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     runtime.block_on(async {
-        tokio::time::timeout(rig::secs(90), test).await.expect("the test hung")
+        tokio::time::timeout(rig::secs(90) + soak::length(), test).await.expect("the test hung")
     });
 }
 
@@ -38,8 +39,14 @@ fn main() {
     if let Ok(setting) = std::env::var(node::SETTING) {
         return node::serve(&setting);
     }
-    let modules =
-        [format::trials, invalidation::trials, leases::trials, outages::trials, protocols::trials];
+    let modules = [
+        format::trials,
+        invalidation::trials,
+        leases::trials,
+        outages::trials,
+        protocols::trials,
+        soak::trials,
+    ];
     let trials: Vec<Trial> = modules.iter().flat_map(|trials| trials()).collect();
     libtest_mimic::run(&Arguments::from_args(), trials).exit();
 }

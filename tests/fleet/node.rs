@@ -23,14 +23,25 @@ pub async fn serve(setting: &str) {
         .unwrap()
         .lease_time(ms(lease.parse().unwrap()))
         .timeout(ms(timeout.parse().unwrap()));
-    let guard = StampedeGuardLayer::http().jitter(0.0).early_refresh(0.0).shared_tier(tier).build();
+    let guard = StampedeGuardLayer::http()
+        .jitter(0.0)
+        .early_refresh(0.0)
+        .capacity(8 << 20)
+        .shared_tier(tier)
+        .build();
 
-    let (client, origin) = (Client::builder(TokioExecutor::new()).build_http(), origin.to_owned());
+    let (client, origin) = (
+        Client::builder(TokioExecutor::new()).pool_max_idle_per_host(8).build_http(),
+        origin.to_owned(),
+    );
     let forward = async move |request: Request| {
         let (mut head, _) = request.into_parts();
         head.uri = format!("http://{origin}{}", head.uri.path()).parse().unwrap();
         head.version = http::Version::HTTP_11;
-        client.request(Request::from_parts(head, Body::empty())).await.unwrap()
+        client
+            .request(Request::from_parts(head, Body::empty()))
+            .await
+            .map_err(|_| http::StatusCode::BAD_GATEWAY)
     };
     let (purger, watcher) = (guard.clone(), guard.clone());
     // `?path=/a`, `?soft=/a`, `?prefix=/a`, `?tag=a` or `?all=`.
@@ -50,7 +61,8 @@ pub async fn serve(setting: &str) {
         .fallback(forward)
         .layer(guard)
         .route("/_purge", get(purge))
-        .route("/_linked", get(async move || format!("{:?}", watcher.stats().is_tier_available)));
+        .route("/_load", get(load))
+        .route("/_linked", get(async move || format!("{:?}", watcher.stats().is_shared_tier_up)));
 
     // As a load balancer would: the node's own address is no part of the request.
     let app = tower::ServiceExt::map_request(app, |mut request: Request<hyper::body::Incoming>| {
@@ -70,4 +82,14 @@ pub async fn serve(setting: &str) {
             server.max_concurrent_streams(None).serve_connection(TokioIo::new(stream), service),
         );
     }
+}
+
+/// The process's tasks, open files and resident KiB.
+async fn load() -> String {
+    let tasks = tokio::runtime::Handle::current().metrics().num_alive_tasks();
+    let files = std::fs::read_dir("/dev/fd").unwrap().count();
+    let id = std::process::id().to_string();
+    let resident =
+        std::process::Command::new("ps").args(["-o", "rss=", "-p", &id]).output().unwrap();
+    format!("{tasks} {files} {}", str::from_utf8(&resident.stdout).unwrap().trim())
 }

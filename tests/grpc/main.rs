@@ -1,5 +1,10 @@
 //! Real tonic clients and servers on loopback. `tests/engine` holds gRPC to the engine's promises.
 
+#[path = "../support/log.rs"]
+mod log;
+#[path = "../support/subscriber.rs"]
+mod subscriber;
+
 mod calls;
 mod options;
 mod placement;

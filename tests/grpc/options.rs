@@ -92,3 +92,19 @@ async fn invalidating_a_method_that_is_not_guarded_is_an_error() {
     let error = guard().build().invalidate_method("/shop.Catalog/GetProducts").await.unwrap_err();
     assert!(error.to_string().contains("not a guarded method"));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_slip_in_a_name_is_pointed_out_once() {
+    let cases = [
+        ("/Catalog/GetProduct", 1),
+        ("/shop.Catalog/GetProdcut", 1),
+        (GET_PRODUCT, 0),
+        ("/shop.Orders/GetProduct", 0),
+    ];
+    for (name, warnings) in cases {
+        let calls = stored_after(StampedeGuardLayer::grpc([name]), Duration::ZERO);
+        let lines = crate::log::lines_during(calls).await;
+        assert_eq!(lines.len(), warnings, "{lines:?}");
+        assert!(lines.iter().all(|line| line.contains(name) && line.contains(GET_PRODUCT)));
+    }
+}

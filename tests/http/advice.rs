@@ -1,35 +1,14 @@
 //! The guard names what ruins its hit rate, once, and logs no value.
 
-use std::io::Write;
-use std::sync::{Arc, Mutex};
-
+use crate::log::lines_during;
 use crate::site::*;
-
-#[derive(Clone, Default)]
-struct Log(Arc<Mutex<Vec<u8>>>);
-
-impl Write for Log {
-    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
-        self.0.lock().unwrap().write(bytes)
-    }
-
-    fn flush(&mut self) -> std::io::Result<()> {
-        Ok(())
-    }
-}
 
 /// The lines that are logged while `act` runs. Neither they nor `Debug` may hold a secret.
 async fn logged_by(act: impl AsyncFnOnce(&Site)) -> Vec<String> {
-    let log = Log::default();
-    let writer = log.clone();
-    let _subscriber = crate::subscriber::set(
-        tracing_subscriber::fmt().with_writer(move || writer.clone()).finish(),
-    );
     let site = Site::versions(usual(), 200, &[]);
-    act(&site).await;
-    let text = String::from_utf8(log.0.lock().unwrap().clone()).unwrap();
-    assert!(!format!("{text} {:?}", site.guard).contains("secret"), "{text}");
-    text.lines().map(str::to_owned).collect()
+    let lines = lines_during(act(&site)).await;
+    assert!(!format!("{lines:?} {:?}", site.guard).contains("secret"), "{lines:?}");
+    lines
 }
 
 /// What is logged over 300 requests with header `name`.

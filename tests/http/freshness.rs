@@ -285,3 +285,15 @@ fn a_hot_response_is_the_same_on_every_thread() {
     };
     std::thread::scope(|scope| _ = [(); 3].map(|()| scope.spawn(|| runtime().block_on(hammer()))));
 }
+
+#[tokio::test(start_paused = true)]
+async fn every_stale_hit_of_a_busy_entry_says_so() {
+    let site = Site::versions(usual(), 200, &[]);
+    site.get().await;
+    tokio::time::sleep(secs(61)).await;
+    for _ in 0..10 {
+        let got = site.get().await;
+        assert_eq!([got.cache_status(), got.header("age")], ["hit; detail=stale", "61"]);
+        tokio::time::advance(WORK / 400).await;
+    }
+}

@@ -143,11 +143,48 @@ async fn invalidation_follows_the_rules_of_the_key() {
     site.send("POST /a?id=1&utm_medium=y", &[]).await;
     assert_eq!(site.send("/a?id=1", &[]).await.body, "v3");
 
-    let site =
-        Site::versions(usual().key(|request| Some(request.uri.path().to_lowercase())), 200, &[]);
+    let site = Site::versions(
+        usual().replace_path_in_key(|request| Some(request.uri.path().to_lowercase())),
+        200,
+        &[],
+    );
     site.send("/Tea", &[]).await;
     site.send("PUT /TEA", &[]).await;
     assert_eq!(site.send("/teA", &[]).await.body, "v3");
     site.guard.invalidate_path("/tea").await.unwrap();
     assert_eq!(site.send("/Tea", &[]).await.body, "v4");
+}
+
+#[tokio::test(start_paused = true)]
+async fn long_urls_that_start_alike_are_told_apart() {
+    let site = Site::versions(usual(), 200, &[]);
+    // Every length around the part of a URL that the index holds as it is.
+    for stem in (20..50).map(|length| format!("/{}", "a".repeat(length))) {
+        let urls = [("a", "/1"), ("a", "/1?q"), ("b", "/1?q"), ("a", "/12"), ("a", "/2")]
+            .map(|(host, end)| format!("http://{host}{stem}{end}"));
+        let purges = [
+            (site.guard.invalidate_url(&urls[1]), &[1][..]),
+            (site.guard.invalidate_url(format!("{stem}/1?q")), &[1, 2]),
+            (site.guard.invalidate_path(format!("{stem}/1")), &[0, 1, 2]),
+            (site.guard.invalidate_prefix(format!("{stem}/1")), &[0, 1, 2, 3]),
+        ];
+        for (purge, covered) in purges {
+            let send_all = || site.all(urls.iter().map(|url| request(url, &[])));
+            send_all().await;
+            purge.await.unwrap();
+            let got = send_all().await;
+            let missed: Vec<_> = (0..5).filter(|&at| got[at].cache_status() != "hit").collect();
+            assert_eq!(missed, covered, "{stem}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_write_returns_only_when_its_large_purge_has_ended() {
+    let site =
+        Site::versions(usual(), 200, &[("cache-groups", "a"), ("cache-group-invalidation", "a")]);
+    site.all((0..1000).map(|number| request(&format!("/{number}"), &[]))).await;
+    assert_eq!(site.guard.stats().entries, 1000);
+    site.send("POST /edit", &[]).await;
+    assert_eq!(site.guard.stats().entries, 0);
 }

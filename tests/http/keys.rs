@@ -201,7 +201,9 @@ async fn ignored_query_parameters_are_left_out() {
 #[tokio::test(start_paused = true)]
 async fn an_extractor_replaces_the_path_and_nothing_else() {
     let guard = || {
-        usual().key(|request| (request.uri != "/skip").then(|| request.uri.path().to_lowercase()))
+        usual().replace_path_in_key(|request| {
+            (request.uri != "/skip").then(|| request.uri.path().to_lowercase())
+        })
     };
     assert!(share_urls(guard, "/Tea?x=1", "/tea").await);
     assert!(!share_urls(guard, "/skip", "/skip").await);

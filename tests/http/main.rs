@@ -1,5 +1,7 @@
 //! The HTTP layer, through its public interface.
 
+#[path = "../support/log.rs"]
+mod log;
 #[path = "../support/subscriber.rs"]
 mod subscriber;
 
@@ -11,6 +13,7 @@ mod conditionals;
 mod freshness;
 mod invalidation;
 mod keys;
+mod limits;
 mod overload;
 mod properties;
 mod revalidation;

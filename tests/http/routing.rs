@@ -24,7 +24,9 @@ fn counting(counter: &Counter) -> MethodRouter {
 
 #[tokio::test(start_paused = true)]
 async fn one_layer_in_nested_routers_has_no_collision() {
-    for guard in [usual(), usual().key(|request| Some(request.uri.path().to_owned()))] {
+    for guard in
+        [usual(), usual().replace_path_in_key(|request| Some(request.uri.path().to_owned()))]
+    {
         let (guard, counter) = (guard.build(), Counter::default());
         let api = || Router::new().route("/users", counting(&counter)).layer(guard.clone());
         let app = Router::new().nest("/v1", api()).nest("/v2", api()).merge(api());

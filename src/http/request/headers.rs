@@ -6,6 +6,7 @@ use smallvec::SmallVec;
 
 use super::neutral::is_neutral;
 use crate::Reason;
+use crate::http::MOST_HEADERS;
 use crate::http::syntax::{NamePattern, is_named, split, starts_with_ignore_case};
 
 const MOST_KEYED_LINES: usize = 64;
@@ -85,6 +86,9 @@ impl HeaderRules {
         headers: &'a HeaderMap,
         scan: &mut Scan<'a>,
     ) -> Result<(), Reason> {
+        if headers.len() > MOST_HEADERS {
+            return Err(Reason::TooLarge);
+        }
         for (name, value) in headers {
             match self.role(name) {
                 Role::Neutral => {}

@@ -24,6 +24,3 @@ pub(crate) use self::stored::Stored;
 pub use self::tags::Tags;
 pub(super) use self::tags::{group_label, groups};
 pub(super) use self::vary::Vary;
-
-/// A response with more header lines, or more trailers, is not shared.
-pub(super) const MOST_HEADERS: usize = 1000;

@@ -10,11 +10,11 @@ use http::{HeaderMap, HeaderName, StatusCode};
 
 use super::directives::has_only_pragma_no_cache;
 use super::lifetime::{Dating, terms};
-use super::{Directives, MOST_HEADERS, Vary, tags};
+use super::{Directives, Vary, tags};
 use crate::Reason;
 use crate::engine::{Label, Lifetime, Terms};
-use crate::http::Rules;
 use crate::http::syntax::{contains_ignore_case, starts_with_ignore_case};
+use crate::http::{MOST_HEADERS, Rules};
 
 /// A response extension by which a handler says how its response is shared, with no header that
 /// clients would see.
@@ -28,7 +28,7 @@ use crate::http::syntax::{contains_ignore_case, starts_with_ignore_case};
 ///     (Extension(Share::For(Duration::from_secs(5))), "the prices")
 /// }
 /// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Share {
     /// States the response's lifetime, in place of its headers or `ttl`. It lifts no ban on

@@ -1,5 +1,6 @@
 //! A response in the form that is kept and replayed.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -113,10 +114,10 @@ impl Stored {
 }
 
 fn copy_shareable(from: &HeaderMap, private: &[HeaderName], to: &mut HeaderMap) {
-    let nominated: Vec<_> = members(from, CONNECTION).collect();
+    let nominated = members(from, CONNECTION).filter_map(|name| HeaderName::from_bytes(name).ok());
+    let withheld: HashSet<_> = nominated.chain(private.iter().cloned()).collect();
     for (name, value) in from {
-        let is_nominated = nominated.iter().any(|it| it.eq_ignore_ascii_case(name.as_ref()));
-        if !is_nominated && !is_leaders_alone(name.as_str()) && !private.contains(name) {
+        if !is_leaders_alone(name.as_str()) && !withheld.contains(name) {
             to.append(name, values::detached(name, value));
         }
     }

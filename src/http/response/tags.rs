@@ -5,7 +5,7 @@ use http::{HeaderMap, HeaderName};
 use sfv::{BareItem, List, ListEntry, Parser};
 
 use crate::Reason;
-use crate::engine::{Label, tag_label};
+use crate::engine::{Label, MOST_TAGS, tag_label};
 use crate::http::request::host_label;
 use crate::http::syntax::joined;
 
@@ -28,7 +28,8 @@ const CACHE_GROUPS: HeaderName = HeaderName::from_static("cache-groups");
 pub struct Tags(pub(crate) Vec<String>);
 
 impl Tags {
-    /// The given tags. Letter case matters; spaces around a tag do not.
+    /// The given tags. Letter case matters; spaces around a tag do not. A response with more than
+    /// 1,000 is not shared.
     pub fn new(tags: impl IntoIterator<Item: Into<String>>) -> Self {
         Self(tags.into_iter().map(Into::into).collect())
     }
@@ -38,7 +39,9 @@ impl Tags {
 pub(super) fn labels(response: &Parts, host: &[u8]) -> Result<Vec<Label>, Reason> {
     let groups = groups(&response.headers, CACHE_GROUPS).ok_or(Reason::InvalidCacheGroups)?;
     let tags = response.extensions.get::<Tags>().into_iter().flat_map(|tags| &tags.0);
-    Ok(tags.chain(&groups).map(|tag| group_label(tag, host)).collect())
+    let tags = tags.chain(&groups).take(MOST_TAGS + 1);
+    let labels: Vec<_> = tags.map(|tag| group_label(tag, host)).collect();
+    (labels.len() <= MOST_TAGS).then_some(labels).ok_or(Reason::TooLarge)
 }
 
 /// A tag within one host, which is as far as `Cache-Group-Invalidation` reaches.

@@ -3,6 +3,7 @@
 
 local LEASE = KEYS[2]
 local token, channel, wake, labels, tags = ARGV[1], ARGV[2], ARGV[3], ARGV[4], ARGV[5]
+local held_for = tonumber(ARGV[6])
 
 local lease = redis.pcall('HMGET', LEASE, 'token', 'version', 'stamp', 'awaited')
 if lease[1] ~= token then
@@ -19,9 +20,10 @@ local stamp = tonumber(lease[3])
 if stamp ~= head and math.max(floor, last_purges(labels .. tags)) > stamp then
   return 0
 end
-local time = digits(now())
+-- Dated by when they were sent, which may be long ago. A version is the time that its lease began.
+local time = digits(math.min(now(), lease[2] + held_for))
 for index = 3, #KEYS do
-  local key, life, data = KEYS[index], ARGV[2 * index], ARGV[2 * index + 1]
+  local key, life, data = KEYS[index], ARGV[2 * index + 1], ARGV[2 * index + 2]
   local existing = redis.pcall('HGET', key, 'version')
   local is_newer = life ~= '0' and type(existing) == 'string' and (tonumber(existing) or 0) > tonumber(lease[2])
   if not is_newer then
