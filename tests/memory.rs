@@ -72,9 +72,12 @@ fn tagged_entries_use_the_budget_and_stay_in_it() {
 
 #[test]
 fn stored_bytes_pin_no_read_buffer() {
-    let origin = service_fn(async |_: Request<Empty<Bytes>>| {
+    let origin = service_fn(async |request: Request<Empty<Bytes>>| {
         let buffer = Bytes::from(vec![b'x'; 1 << 20]);
         let value = HeaderValue::from_maybe_shared(buffer.slice(..10)).unwrap();
+        // In turn, the body shares the buffer and is its only owner.
+        let is_shared = request.uri().path().len().is_multiple_of(2);
+        let value = if is_shared { value } else { HeaderValue::from_static("1") };
         Response::builder().header("etag", value).body(Full::new(buffer.slice(10..20)))
     });
     assert_within_budget(run(async {
@@ -87,6 +90,19 @@ fn stored_bytes_pin_no_read_buffer() {
                 .unwrap();
         }
     }));
+}
+
+#[test]
+fn a_body_that_a_handler_made_is_stored_without_a_copy() {
+    let origin = service_fn(async |_| {
+        Ok::<_, Infallible>(Response::new(Full::<Bytes>::from(vec![1; 1 << 20])))
+    });
+    let info = run(async {
+        let guard = StampedeGuardLayer::http().ttl(secs(60)).build();
+        guard.layer(origin).oneshot(Request::new(String::new())).await.unwrap();
+        assert_eq!(guard.stats().entries, 1);
+    });
+    assert!(info.bytes_total < 3 << 19, "{} bytes", info.bytes_total);
 }
 
 /// Reads `chunks` chunks of 16 KiB from each of `clients` endless responses at once.
@@ -141,6 +157,23 @@ fn a_keyed_hit_allocates_nothing() {
         allocations(layer.layer(service_fn(async |key| Ok::<u64, Infallible>(key))), || 7),
         0
     );
+}
+
+#[test]
+fn a_busy_stale_entry_allocates_only_to_ask_for_a_refresh() {
+    let builder = StampedeGuardLayer::keyed(|key: &u64| Some(*key)).ttl(secs(60)).max_background(0);
+    let mut service = builder.build().layer(service_fn(async |key| Ok::<u64, Infallible>(key)));
+    run(async {
+        service.call(7).await.unwrap();
+        tokio::time::advance(secs(99)).await;
+        let mut asks = 0;
+        for _ in 0..100 {
+            let hit = measure(|| _ = service.call(7).now_or_never().unwrap().unwrap());
+            asks += u32::from(hit.count_total > 0);
+            tokio::time::advance(ms(1) / 10).await;
+        }
+        assert_eq!(asks, 10);
+    });
 }
 
 #[test]

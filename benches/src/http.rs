@@ -20,10 +20,10 @@ pub fn races() -> Vec<Race> {
         }
     };
     let pair = |kind| move || [floor, guard].map(|make| make(Workload { kind, ..USUAL })).into();
-    let misses = |body| {
+    let misses = |kind, body| {
         move || {
             [floor, guard, http_cache, hitbox]
-                .map(|make| make(Workload { body, ..MISSES }).calling_origin())
+                .map(|make| make(Workload { kind, body, ..MISSES }).calling_origin())
                 .into()
         }
     };
@@ -61,9 +61,12 @@ pub fn races() -> Vec<Race> {
         Race::new("HTTP stale hit", pair(Kind::Stale)),
         Race::new("HTTP stale hit", pair(Kind::Stale)).on_threads(2),
         Race::new("HTTP bypass", move || vec![floor(bypass), guard(bypass).calling_origin()]),
-        Race::new("HTTP miss, store full", misses(1024)).warmed_by(100_000),
-        Race::new("HTTP miss, store full", misses(1024)).warmed_by(100_000).on_threads(2),
-        Race::new("HTTP miss, 100 B, store full", misses(100)).warmed_by(200_000),
+        Race::new("HTTP miss, store full", misses(Kind::Plain, 1024)).warmed_by(100_000),
+        Race::new("HTTP miss, store full", misses(Kind::Plain, 1024))
+            .warmed_by(100_000)
+            .on_threads(2),
+        Race::new("HTTP miss, 100 B, store full", misses(Kind::Plain, 100)).warmed_by(100_000),
+        Race::new("HTTP miss, 4 MiB, store full", misses(Kind::Rendered, 4 << 20)).warmed_by(100),
         Race::new("Releasing 10,000 HTTP waiters", herd).warmed_by(1),
     ]
 }

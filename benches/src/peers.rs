@@ -20,9 +20,13 @@ use crate::workload::{Keys, Kind, Origin, Workload};
 
 pub const TTL: Duration = Duration::from_secs(3600);
 
-/// Room for every key, or for 110,000 where they never repeat.
+/// Room for every key. Where they never repeat, for 110,000, or for 50 large ones.
 fn entries(workload: Workload) -> usize {
-    if let Keys::Zipf(keys) = workload.keys { keys as usize * 11 / 10 } else { 110_000 }
+    match workload.keys {
+        Keys::Zipf(keys) => keys as usize * 11 / 10,
+        _ if workload.body > 1 << 20 => 50,
+        _ => 110_000,
+    }
 }
 
 pub fn contender<S, In, Out>(name: &'static str, workload: Workload, service: S) -> Contender
@@ -41,8 +45,9 @@ pub fn floor(workload: Workload) -> Contender {
 }
 
 pub fn guard_layer(workload: Workload) -> StampedeGuardLayer {
-    // An entry of the usual workload takes about 3 KB.
-    let builder = StampedeGuardLayer::http().ttl(TTL).capacity(entries(workload) * 3200);
+    // An entry takes about 2 KB besides its body.
+    let capacity = entries(workload) * (2300 + workload.body * 8 / 7);
+    let builder = StampedeGuardLayer::http().ttl(TTL).capacity(capacity);
     // So that the entry stays stale.
     if workload.kind == Kind::Stale { builder.max_background(0) } else { builder }.build()
 }

@@ -67,6 +67,8 @@ pub enum Kind {
     Vary,
     Stale,
     Bypass,
+    /// The origin writes each body into a buffer of its own, as a handler does.
+    Rendered,
 }
 
 impl Workload {
@@ -181,7 +183,13 @@ impl Future for Origin {
 
     fn poll(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Self::Output> {
         count_origin_call();
-        let mut response = Response::new(Full::new(Bytes::from_static(&PAGE[..self.0.body])));
+        let page = &PAGE[..self.0.body];
+        let is_rendered = self.0.kind == Kind::Rendered;
+        let mut response = Response::new(Full::new(if is_rendered {
+            page.to_vec().into()
+        } else {
+            Bytes::from_static(page)
+        }));
         let headers = response.headers_mut();
         if self.0.kind == Kind::Browser {
             *headers = parse(

@@ -21,6 +21,7 @@ for_every_protocol!(
     past_the_queues_time_all_waiters_are_shed,
     a_queued_key_whose_waiters_have_left_is_dropped,
     a_queued_key_outlives_its_leader,
+    a_leader_that_has_left_no_longer_counts,
     released_waiters_count_against_it,
     time_in_the_queue_is_not_held_against_a_call,
     a_fill_that_needs_another_does_not_wait_for_its_own_permit,
@@ -202,4 +203,14 @@ async fn a_hung_refresh_gives_its_permit_to_a_miss(protocol: Protocol) {
         sleep(secs(pause)).await;
     }
     assert_eq!(get(&guard, 1).await.unwrap(), "v3");
+}
+
+async fn a_leader_that_has_left_no_longer_counts(protocol: Protocol) {
+    let log = Log::default();
+    let guard = protocol.guard(within(one_at_a_time()), &log.numbers(ms(100)));
+    let mut requests = each_of(&guard, [0, 1, 1, 2, 2]);
+    sleep(ms(10)).await;
+    requests.remove(1).abort();
+    outcomes(requests).await;
+    assert_eq!(log.keys(), [0, 2, 1]);
 }

@@ -10,6 +10,7 @@ for_every_protocol!(
     a_purge_during_a_first_fill_hides_its_value,
     a_purge_during_a_refresh_hides_its_value,
     a_purged_fill_is_not_stored,
+    calls_side_by_side_share_only_what_a_purge_allows,
     an_unrelated_purge_leaves_a_fill_alone,
     constant_purging_starves_nobody,
     a_fill_older_than_the_purge_log_is_not_stored,
@@ -133,4 +134,23 @@ async fn a_soft_purge_does_not_lengthen_a_life(protocol: Protocol) {
     rig.purge_softly(Purge::Key(1)).await;
     sleep(secs(1)).await;
     assert_eq!(get(&guard, 1).await.unwrap(), "v2");
+}
+
+async fn calls_side_by_side_share_only_what_a_purge_allows(protocol: Protocol) {
+    // The first call is overdue at 30 s, and the second begins at 40 s.
+    let cases = [(secs(45), secs(35), ["v1", "v2"]), (secs(99), secs(45), ["v2", "v2"])];
+    for (first_takes, purged_at, answers) in cases {
+        let origin = Origin::new(move |call, _| {
+            after(if call == 1 { first_takes } else { secs(10) }, Ok(format!("v{call}")))
+        });
+        let (rig, guard, _origin) = set_up(protocol, origin);
+        let first = start(&guard, 1);
+        let second = tokio::spawn(async move {
+            sleep(secs(40)).await;
+            get(&guard, 1).await
+        });
+        sleep(purged_at).await;
+        rig.purge(Purge::Tag(1)).await;
+        assert_eq!(outcomes(vec![first, second]).await, answers);
+    }
 }

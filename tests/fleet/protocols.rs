@@ -13,6 +13,7 @@ crate::trials!(
     every_protocol_shares_failures_and_keeps_private_responses,
     early_and_scheduled_refreshes_are_once_a_fleet,
     shared_hits_spend_no_budget,
+    a_record_past_its_lifetime_is_no_answer_however_late_it_was_written,
     a_changed_type_is_a_miss,
     channels_are_shared_only_when_declared_one_backend,
     a_malformed_url_is_an_error_that_hides_the_password,
@@ -114,6 +115,26 @@ async fn shared_hits_spend_no_budget() {
         (2, 101)
     );
     redis.settled().await;
+}
+
+async fn a_record_past_its_lifetime_is_no_answer_however_late_it_was_written() {
+    let (redis, origin) = (Redis::start().await, Origin::versions(ms(50)));
+    let options = Options {
+        ttl: Some(ms(300)),
+        stale_while_revalidate: Some(ms(0)),
+        stale_if_error: Some(secs(60)),
+        ..Options::default()
+    };
+    let [(_filler, first), (_newcomer, second)] = fleet(Protocol::Keyed, &redis, options, &origin);
+    let request = start(&first, 1);
+    eventually("the origin is called", async || origin.calls() == 1).await;
+    redis.process.signal("STOP");
+    request.await.unwrap().unwrap();
+    // Redis's clock cannot be paused.
+    sleep(ms(350)).await;
+    redis.process.signal("CONT");
+    redis.settled().await;
+    assert_eq!(get(&second, 1).await.unwrap(), "v2");
 }
 
 async fn a_changed_type_is_a_miss() {

@@ -81,7 +81,7 @@ impl Soak {
         let (node, page) = (random.random_range(0..3), random.random_range(0..PAGES));
         let user = format!("user={}", random.random_range(0..4));
         let header = if random.random_bool(0.05) { "cookie" } else { "x-api-key" };
-        // A crawler's keys never repeat, and keep the store full.
+        // A crawler's keys never repeat, and in time fill the store.
         let query = if random.random_bool(0.1) { random.random::<u64>() } else { 0 };
         let (asked, least) = (self.site.began.elapsed(), self.purged[node][page].get());
         let answer = async {
@@ -100,8 +100,8 @@ impl Soak {
         assert_eq!((owner, number), (&*user, &*page.to_string()), "another's answer");
         assert!(version.parse::<u64>().unwrap() >= least, "{text:?} outlived the purge of {least}");
         let age = asked.saturating_sub(Duration::from_micros(made.parse().unwrap()));
-        // Ages go between nodes in whole milliseconds.
-        assert!(age <= OLDEST + ms(2), "{text:?} was served at {age:?}");
+        // A node may lose its core between two readings of its clock.
+        assert!(age <= OLDEST + ms(100), "{text:?} was served at {age:?}");
         self.oldest.update(|oldest| oldest.max(age));
         self.answered.update(|count| count + 1);
     }

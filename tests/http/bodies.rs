@@ -210,3 +210,26 @@ async fn a_failure_whose_body_hangs_keeps_nobody_waiting() {
     assert!(heads.iter().all(|head| head.status() == 500));
     assert_eq!((site.calls(), began.elapsed()), (2, 12 * WORK));
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_time_that_a_body_takes_is_spent_of_its_lifetime() {
+    let site = Site::new(strict().stream_after(secs(9)), |call, _| {
+        response(200, &[("cache-control", "max-age=10")], slow_body(secs(5), format!("v{call}")))
+    });
+    site.get().await;
+    sleep(secs(4)).await;
+    let got = site.get().await;
+    assert_eq!([got.header("age"), got.body], ["9", "v1"]);
+    sleep(secs(1)).await;
+    assert_eq!(site.get().await.body, "v2");
+}
+
+#[tokio::test(start_paused = true)]
+async fn nobody_waits_for_a_body_that_is_declared_too_large() {
+    let site = Site::new(usual().max_body(3), |_, _| {
+        response(200, &[("content-length", "4")], slow_body(secs(5), "page".into()))
+    });
+    let began = Instant::now();
+    assert_eq!(bodies(&site.crowd(3).await), ["page"; 3]);
+    assert_eq!(began.elapsed(), secs(5) + 2 * WORK);
+}

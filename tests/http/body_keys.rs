@@ -125,3 +125,12 @@ async fn a_query_is_revalidated_and_a_post_is_not() {
         );
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn only_a_final_wildcard_reaches_the_posts_below() {
+    let app = echoing(searching().post_reads("/reports/*", |_| true));
+    for (line, status) in [("POST /reports/a/b", "hit"), ("POST /graphql/a", "fwd=method")] {
+        send(&app, line, &[], "query").await;
+        assert_eq!(send(&app, line, &[], "query").await.cache_status(), status);
+    }
+}

@@ -65,6 +65,8 @@ async fn conditions_are_evaluated_as_rfc_9110_says() {
         (&[("if-none-match", "*")], 304),
         (&[("if-none-match", "\"A\"")], 200),
         (&[("if-none-match", "a")], 200),
+        (&[("if-none-match", "\"a")], 200),
+        (&[("if-none-match", "\"x\"a\"y\"")], 200),
         (&[("if-modified-since", MODIFIED)], 304),
         (&[("if-modified-since", LATER)], 304),
         (&[("if-modified-since", EARLIER)], 200),
@@ -144,4 +146,10 @@ async fn ranges_of_an_oversized_body_reach_the_origin_after_the_first() {
     assert_eq!(site.send("/", &range).await.body, "4567");
     site.all([request("/", &range), request("/", &range)]).await;
     assert_eq!([2, 3].map(|call| text(&site.seen(call).headers, "range")), ["bytes=4-7"; 2]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tag_without_quotes_matches_its_echo() {
+    let site = Site::versions(usual(), 200, &[("etag", "a")]);
+    assert_eq!(site.send("/", &[("if-none-match", "a")]).await.status, 304);
 }

@@ -188,3 +188,14 @@ async fn a_write_returns_only_when_its_large_purge_has_ended() {
     site.send("POST /edit", &[]).await;
     assert_eq!(site.guard.stats().entries, 0);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_small_purge_does_not_go_through_its_neighbours() {
+    let site = Site::versions(usual(), 200, &[]);
+    let url = |number| format!("/{}/{number}", "a".repeat(50));
+    site.all((0..1000).map(|number| request(&url(number), &[]))).await;
+    // Past one batch of entries, it would yield.
+    let purge = site.guard.invalidate_path(url(7)).into_future();
+    assert!(futures_util::FutureExt::now_or_never(purge).is_some());
+    assert_eq!(site.guard.stats().entries, 999);
+}

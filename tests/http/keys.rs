@@ -295,3 +295,35 @@ async fn the_response_to_a_no_store_request_is_not_stored() {
     assert_eq!(site.get().await.body, "v2");
     assert_eq!(site.send("/", &no_store).await.body, "v2");
 }
+
+#[tokio::test(start_paused = true)]
+async fn parts_of_a_key_do_not_run_together() {
+    assert!(!share_urls(|| usual().ignore_query_param("utm_*"), "/a?x", "/a&x").await);
+    for length in 0..8 {
+        // It looks like the length that comes before each part.
+        let part = move |wanted: &'static str| {
+            move |request: &http::request::Parts| {
+                Some(if request.headers["user-agent"] == wanted {
+                    vec![0, 0, 0, length]
+                } else {
+                    vec![]
+                })
+            }
+        };
+        let guard = || usual().add_to_key(part("a")).add_to_key(part("b"));
+        assert!(!share_headers(guard, &[("user-agent", "a")], &[("user-agent", "b")]).await);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_offer_of_h2c_is_no_upgrade() {
+    assert!(share_headers(usual, &[("upgrade", "h2c")], &[]).await);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_wildcard_is_one_segment_unless_it_is_last() {
+    let guard = || usual().skip_paths(["/*/cart", "/files/*"]);
+    for (path, is_guarded) in [("/a/cart", false), ("/cart", true), ("/files", false)] {
+        assert_eq!(share_urls(guard, path, path).await, is_guarded, "{path}");
+    }
+}

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use axum::body::Body;
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Response};
+use http_body_util::BodyExt;
 use tower_stampede::Tags;
 
 use crate::site::*;
@@ -16,6 +17,10 @@ fn lines(prefix: &str, numbers: Range<usize>) -> HeaderMap {
 
 fn list(count: usize) -> String {
     (0..count).map(|number| format!("a{number}")).collect::<Vec<_>>().join(", ")
+}
+
+fn with_trailers(trailers: HeaderMap) -> Body {
+    Body::new(Body::from("page").with_trailers(async { Some(Ok(trailers)) }))
 }
 
 /// What the guard says of the second of two equal requests.
@@ -62,7 +67,8 @@ async fn a_huge_request_bypasses() {
 #[tokio::test(start_paused = true)]
 async fn a_huge_response_is_not_shared() {
     type Adorn = fn(&mut Response<Body>, usize);
-    let cases: [(Adorn, usize, &str); 4] = [
+    let cases: [(Adorn, usize, &str); 5] = [
+        (|it, count| *it.body_mut() = with_trailers(lines("x-", 0..count)), 1000, "too-large"),
         (|it, count| it.headers_mut().extend(lines("x-", 0..count)), 1000, "too-large"),
         (
             |it, count| _ = it.extensions_mut().insert(Tags::new(list(count).split(','))),
@@ -104,5 +110,23 @@ async fn huge_lists_of_private_headers_are_obeyed() {
             [got.cache_status(), got.header("a99999"), got.header("a100000")],
             ["hit", "", "a"]
         );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn long_keys_and_tags_count_against_the_capacity() {
+    let bytes = async |key: usize, tag: usize| {
+        let site = Site::new(usual(), move |_, _| {
+            let mut response = response(200, &[], ());
+            response.extensions_mut().insert(Tags::new(["t".repeat(tag)]));
+            response
+        });
+        site.send("/", &[("x-tenant", &"k".repeat(key))]).await;
+        site.guard.stats().bytes.unwrap()
+    };
+    let least = bytes(1, 1).await;
+    // Each is held twice at the most.
+    for more in [bytes(10_001, 1).await - least, bytes(1, 10_001).await - least] {
+        assert!((10_000..=20_000).contains(&more), "{more}");
     }
 }

@@ -132,3 +132,16 @@ async fn each_variant_revalidates_with_its_own_tag() {
         sleep(secs(200)).await;
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn only_a_whole_200_is_revalidated() {
+    // A 304 would turn any other into one.
+    for (line, status, body) in [("/", 404, "gone"), ("HEAD /", 200, "")] {
+        let headers = [("cache-control", "max-age=1"), ("etag", "\"a\"")];
+        let site = Site::new(strict(), move |_, _| response(status, &headers, body));
+        site.send(line, &[]).await;
+        sleep(secs(2)).await;
+        site.send(line, &[]).await;
+        assert_eq!(text(&site.seen(2).headers, "if-none-match"), "", "{line}");
+    }
+}

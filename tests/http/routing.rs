@@ -136,3 +136,26 @@ async fn a_client_layer_does_not_trust_a_carried_original_uri() {
         assert_eq!(Got::read(client.clone().oneshot(request).await.unwrap()).await.body, url);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn two_guards_are_not_taken_for_one() {
+    let (outer, inner, counter) = (strict().build(), usual().build(), Counter::default());
+    let app = Router::new()
+        .fallback(async move || counter.next().to_string())
+        .layer(inner.clone())
+        .layer(outer.clone());
+    assert!(inner.warm(app.clone(), [request("http://shop/", &[])]).await.is_complete());
+    assert_eq!(send(&app, "http://shop/").await.body, "1");
+    assert_eq!((outer.stats().misses, inner.stats().hits), (2, 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_forwarded_request_is_known_by_its_own_url() {
+    let site = Site::versions(usual(), 200, &[]);
+    let mut forwarded = request("http://upstream/inner", &[]);
+    forwarded.extensions_mut().insert(OriginalUri(http::Uri::from_static("/outer")));
+    site.start(forwarded).await.unwrap();
+    assert_eq!(site.guard.stats().entries, 1);
+    site.guard.invalidate_path("/inner").await.unwrap();
+    assert_eq!(site.guard.stats().entries, 0);
+}

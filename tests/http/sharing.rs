@@ -283,3 +283,37 @@ async fn a_handler_can_state_a_lifetime_or_forbid_sharing_with_no_header() {
         }
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_targeted_field_may_deny_a_directive_or_qualify_it() {
+    let directives = ("cdn-cache-control", "max-age=9, no-store=?0, private=\"x-own\"");
+    let site =
+        Site::versions(strict().targeted_field(directives.0), 200, &[directives, ("x-own", "a")]);
+    site.get().await;
+    let got = site.get().await;
+    assert_eq!([got.cache_status(), got.header("x-own")], ["hit", ""]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hot_response_is_replayed_as_it_came() {
+    let site = Site::new(usual(), |_, _| {
+        let mut response = response(
+            200,
+            &[("etag", "\"a\""), ("server", "secret"), ("cache-groups", "7")],
+            "page",
+        );
+        response.headers_mut().get_mut("server").unwrap().set_sensitive(true);
+        response
+    });
+    site.get().await;
+    let first = site.get().await;
+    for got in site.crowd(600).await {
+        assert!(
+            got.headers == first.headers
+                && got.body == "page"
+                && got.headers["server"].is_sensitive()
+        );
+    }
+    site.guard.invalidate_tag("7").await.unwrap();
+    assert_eq!((site.calls(), site.guard.stats().entries), (1, 0));
+}

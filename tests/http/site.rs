@@ -54,6 +54,14 @@ pub fn response(status: u16, headers: Headers, body: impl Into<Body>) -> Respons
         .unwrap()
 }
 
+/// A body of unknown length that comes `delay` after it is first read.
+pub fn slow_body(delay: Duration, text: String) -> Body {
+    Body::from_stream(futures_util::stream::once(async move {
+        tokio::time::sleep(delay).await;
+        Ok::<_, Infallible>(text)
+    }))
+}
+
 /// The date `seconds` from now.
 pub fn date(seconds: i64) -> String {
     let (now, offset) = (SystemTime::now(), secs(seconds.unsigned_abs()));

@@ -107,3 +107,33 @@ async fn a_url_may_have_100_000_variants() {
     site.guard.invalidate_path("/").await.unwrap();
     assert_eq!(site.send("/", &[("user-agent", "99999")]).await.cache_status(), "fwd=miss; stored");
 }
+
+#[tokio::test(start_paused = true)]
+async fn letter_case_and_spaces_tell_most_variants_apart() {
+    let site = echoing("x-user", &[("vary", "x-user")]);
+    for user in ["ann", "Ann", "a nn"] {
+        assert_eq!(site.send("/", &[("x-user", user)]).await.body, user);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_leader_that_is_overtaken_gets_no_other_variant() {
+    let guard = usual().trust_vary().fill_timeout(WORK / 2);
+    let site = Site::new(guard, |_, request| {
+        response(200, &[("vary", "x-user")], text(&request.headers, "x-user"))
+    });
+    let got = site.all(["ann", "bob"].map(|user| request("/", &[("x-user", user)]))).await;
+    assert_eq!(bodies(&got), ["ann", "bob"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_older_call_never_overwrites_a_newer_one() {
+    // The second and third calls are for two variants, and both turn out to be a third.
+    let site = Site::new(usual(), |call, _| {
+        let body = slow_body(if call == 2 { WORK } else { WORK / 10 }, format!("v{call}"));
+        response(200, &[("vary", if call == 1 { "user-agent" } else { "referer" })], body)
+    });
+    site.get().await;
+    site.all(["a", "b"].map(|agent| request("/", &[("user-agent", agent)]))).await;
+    assert_eq!(site.get().await.body, "v3");
+}

@@ -161,13 +161,21 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Pump<B> {
         })
     }
 
-    /// Copies the chunks into one allocation, which pins no read buffer, and has the leader read
-    /// the rest from that.
+    /// Makes the chunks one allocation, which pins no read buffer, and has the leader read the rest
+    /// from that.
     fn compact(&mut self) -> Bytes {
-        let whole = Bytes::from(self.chunks.concat());
         let in_feed = self.feed.iter().flat_map(|feed| std::mem::take(&mut lock(feed).chunks));
-        let unread: usize = in_feed.chain(self.chunks.drain(self.fed..)).map(|it| it.len()).sum();
-        self.chunks.clear();
+        let unfed = self.chunks[self.fed..].iter().map(Bytes::len);
+        let unread: usize = in_feed.map(|chunk| chunk.len()).chain(unfed).sum();
+        let whole = match &mut std::mem::take(&mut self.chunks)[..] {
+            // A handler's own buffer is taken over, with no copy.
+            [only] => Vec::from(std::mem::take(only)),
+            chunks => chunks.concat(),
+        };
+        // An allocator may keep a page or more of a large buffer that is shrunk to a sliver.
+        let is_sliver = whole.len() < whole.capacity() / 2;
+        let whole =
+            Bytes::from(if is_sliver { Box::from(&*whole) } else { whole.into_boxed_slice() });
         self.chunks.extend((unread > 0).then(|| whole.slice(whole.len() - unread..)));
         self.fed = 0;
         whole

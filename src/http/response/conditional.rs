@@ -1,7 +1,6 @@
 //! HEAD, conditionals and ranges: taken off the shared call, and answered per caller from its
 //! result (RFC 9110, 13 and 14).
 
-use headers::{ETag, HeaderMapExt, IfNoneMatch};
 use http::header::{
     CONTENT_ENCODING, CONTENT_LANGUAGE, CONTENT_LENGTH, CONTENT_RANGE, CONTENT_TYPE, DATE, ETAG,
     IF_MODIFIED_SINCE, IF_NONE_MATCH, IF_RANGE, LAST_MODIFIED, RANGE, TRAILER, TRANSFER_ENCODING,
@@ -54,11 +53,14 @@ pub(crate) fn tailor<B>(
 
 fn is_unmodified(request: &HeaderMap, response: &HeaderMap) -> bool {
     if let Some(tags) = request.get(IF_NONE_MATCH) {
+        let own = response.get(ETAG);
+        let mut listed = request.get_all(IF_NONE_MATCH).into_iter().flat_map(opaque_tags);
         // Clients echo the tag, even one that is malformed.
         return tags == "*"
-            || Some(tags) == response.get(ETAG)
-            || Option::zip(request.typed_get::<IfNoneMatch>(), response.typed_get::<ETag>())
-                .is_some_and(|(tags, tag)| !tags.precondition_passes(&tag));
+            || Some(tags) == own
+            || own
+                .and_then(|own| opaque_tags(own).next())
+                .is_some_and(|own| listed.any(|tag| tag == own));
     }
     let mut dates = request.get_all(IF_MODIFIED_SINCE).into_iter();
     let (Some(since), None) = (dates.next().and_then(date), dates.next()) else { return false };
@@ -67,6 +69,13 @@ fn is_unmodified(request: &HeaderMap, response: &HeaderMap) -> bool {
         .or(response.get(DATE))
         .and_then(date)
         .is_some_and(|modified| modified <= since)
+}
+
+/// What is between the quotes of each entity tag, which is all that weak comparison looks at. A tag
+/// may hold a comma, but no quote.
+fn opaque_tags(list: &HeaderValue) -> impl Iterator<Item = &[u8]> {
+    let parts = list.as_bytes().split_inclusive(|&byte| byte == b'"');
+    parts.skip(1).step_by(2).filter_map(|tag| tag.strip_suffix(b"\""))
 }
 
 /// Any range but a single valid one, of a body whose length is known, gets the whole response.
@@ -100,7 +109,7 @@ where
     Some(())
 }
 
-/// `If-Range` needs the very same strong tag or date. (The `headers` crate takes any later date.)
+/// `If-Range` needs the very same strong tag or date.
 fn is_strong_match(validator: &HeaderValue, response: &HeaderMap) -> bool {
     match validator.as_bytes() {
         [b'"', ..] => response.get(ETAG) == Some(validator),
