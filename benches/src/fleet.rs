@@ -160,8 +160,9 @@ fn news() -> Vec<Contender> {
         async move {
             workload.send::<_, Empty<Bytes>, _>(&mut service, u64::MAX - number).await;
             tokio::time::sleep(Duration::from_millis(1)).await;
+            let uri = workload.request::<()>(u64::MAX - number).uri().clone();
             timed(async {
-                near.invalidate_path(format!("/products/{}", u64::MAX - number)).await.unwrap();
+                near.invalidate_path(uri.path()).await.unwrap();
                 while reader.stats().entries > 0 {
                     yield_now().await;
                 }

@@ -49,7 +49,7 @@ pub struct Workload {
 #[derive(Clone, Copy)]
 pub enum Keys {
     One,
-    /// Each of so many in turn, out of order.
+    /// Each of so many once, and then all alike, out of order.
     Uniform(u64),
     /// Each of so many once, and then by Zipf's law.
     Zipf(u64),
@@ -128,18 +128,15 @@ impl Workload {
 impl Keys {
     #[inline]
     pub fn pick(self, number: u64) -> Option<u64> {
+        // Keys in order would flatter an ordered index, and the processor's prefetching.
+        let scattered = number.wrapping_mul(0x9E37_79B9_7F4A_7C15);
+        let fraction = (scattered >> 11) as f64 / (1u64 << 53) as f64;
         match self {
             Self::One => None,
-            // The multiplier is prime, so this visits every key.
-            Self::Uniform(keys) => Some(number * 7919 % keys),
-            Self::Zipf(keys) if number < keys => Some(number),
-            Self::Zipf(keys) => {
-                let evenly_spread =
-                    (number.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 11) as f64 / (1u64 << 53) as f64;
-                Some((keys as f64).powf(evenly_spread) as u64 - 1)
-            }
-            // Scattered, since keys in order would flatter an ordered index.
-            Self::Distinct => Some(number.wrapping_mul(0x9E37_79B9_7F4A_7C15) % (1 << 40)),
+            Self::Uniform(keys) | Self::Zipf(keys) if number < keys => Some(number),
+            Self::Uniform(keys) => Some((keys as f64 * fraction) as u64),
+            Self::Zipf(keys) => Some((keys as f64).powf(fraction) as u64 - 1),
+            Self::Distinct => Some(scattered % (1 << 40)),
         }
     }
 }

@@ -24,6 +24,8 @@ pub(super) struct Seat<P: Protocol> {
     pub previous: Option<Arc<Entry<P>>>,
     /// Whether the key was skipping the queue when the call began.
     pub is_probe: bool,
+    /// Whether it began during a large purge, which may have been about to reach `previous`.
+    began_in_sweep: bool,
     pub is_settled: bool,
 }
 
@@ -47,7 +49,18 @@ impl<P: Protocol> Seat<P> {
         let is_probe = state.outcome.is_some();
         drop(state);
         let (engine, started) = (engine.clone(), Instant::now());
-        Self { engine, flight, ticket, pass, started, previous, is_probe, is_settled: false }
+        let began_in_sweep = engine.is_sweeping();
+        Self {
+            engine,
+            flight,
+            ticket,
+            pass,
+            started,
+            previous,
+            is_probe,
+            began_in_sweep,
+            is_settled: false,
+        }
     }
 
     /// Time in the budget's queue is no part of the call's.
@@ -128,9 +141,10 @@ impl<P: Protocol, Own> Call<P, Own> {
         self.seat.previous.as_ref()
     }
 
-    /// That entry, unless a purge has said that it is wrong.
+    /// That entry, unless a purge has said, or may say, that it is wrong.
     pub fn revalidatable(&self) -> Option<&Arc<Entry<P>>> {
-        self.previous().filter(|entry| !self.engine().is_outdated(entry))
+        self.previous()
+            .filter(|entry| !self.seat.began_in_sweep && !self.engine().is_outdated(entry))
     }
 
     /// Whether that entry could stand in for a failure.

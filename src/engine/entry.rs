@@ -75,9 +75,13 @@ impl<P: Protocol> Entry<P> {
         }
     }
 
-    #[inline]
     pub fn age(&self) -> Duration {
-        self.arrived.elapsed()
+        self.age_at(Instant::now())
+    }
+
+    #[inline]
+    pub(super) fn age_at(&self, now: Instant) -> Duration {
+        now.duration_since(self.arrived)
     }
 
     /// Once due, an entry stays so until it is replaced.

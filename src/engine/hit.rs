@@ -5,6 +5,8 @@ use std::hash::Hash;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use tokio::time::Instant;
+
 use super::freshness::Phase;
 use super::lineage::Lineage;
 use super::store::Content;
@@ -24,6 +26,8 @@ impl<P: Protocol> Engine<P> {
     where
         P::Key: Borrow<Q>,
     {
+        // First, since reading the clock waits for earlier loads, which would then not overlap.
+        let now = Instant::now();
         let store = self.store.read();
         let mut content = store.get::<Q>((*key).borrow())?;
         if let Content::Split(split) = content {
@@ -35,7 +39,7 @@ impl<P: Protocol> Engine<P> {
             return None;
         }
         entry.set_read();
-        let age = entry.age();
+        let age = entry.age_at(now);
         let source = if entry.is_due() || entry.ticket < self.outdated_before.load(Relaxed) {
             self.source_in_lull(entry, age)?
         } else if entry.freshness.is_due(age, || self.random.draw()) {

@@ -95,6 +95,8 @@ pub(crate) struct Engine<P: Protocol> {
     store: Store<P>,
     /// A soft purge of everything: entries with earlier tickets are outdated.
     outdated_before: AtomicU64,
+    /// Each large purge holds a clone while it lasts.
+    sweeps: Arc<()>,
     random: Random,
     ledger: Mutex<Ledger<P>>,
     capacity: Capacity,
@@ -115,6 +117,7 @@ impl<P: Protocol> Engine<P> {
             protocol,
             store: Store::new(capacity),
             outdated_before: AtomicU64::new(0),
+            sweeps: Arc::default(),
             random: Random::new(settings.seed),
             ledger: Mutex::default(),
             capacity,

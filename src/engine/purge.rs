@@ -48,7 +48,8 @@ impl<P: Protocol> Engine<P> {
             }
             (Purge::Labels(prefix) | Purge::Tags(prefix), _) => {
                 let (engine, prefix) = (self.clone(), prefix.clone());
-                let mut sweep = Sweep { engine, prefix, next: None, ticket, severity };
+                let mut sweep =
+                    Sweep { engine, prefix, next: None, underway: None, ticket, severity };
                 sweep.step(writer);
                 sweep.into_rest()
             }
@@ -63,6 +64,11 @@ impl<P: Protocol> Engine<P> {
             flight.changes.notify_waiters();
         }
         rest
+    }
+
+    /// Whether an entry in the store may be one that a purge has yet to reach.
+    pub(super) fn is_sweeping(&self) -> bool {
+        Arc::strong_count(&self.sweeps) > 1
     }
 
     fn purge_keys<'a>(
@@ -106,18 +112,21 @@ struct Sweep<P: Protocol> {
     prefix: Label,
     /// Where the next batch starts, if there is to be one.
     next: Option<Position>,
+    /// Of the engine's `sweeps`, between batches.
+    underway: Option<Arc<()>>,
     ticket: Ticket,
     severity: Severity,
 }
 
 impl<P: Protocol> Sweep<P> {
     fn step(&mut self, writer: Writer<P>) {
-        let mut scan = writer.entries_by_label.scan(&self.prefix, self.next.take());
-        let batch: Vec<_> = scan.by_ref().take(BATCH).map(|(_, entry)| entry.clone()).collect();
-        self.next = scan.next().map(|(position, _)| *position);
-        let covered = batch
-            .iter()
-            .filter(|entry| entry.ticket < self.ticket && is_under(&entry.labels, &self.prefix));
+        // Later entries fill no batch, or a busy store could keep the sweep from ever ending.
+        let scan = writer.entries_by_label.scan(&self.prefix, self.next.take());
+        let mut earlier = scan.filter(|((_, ticket), _)| *ticket < self.ticket);
+        let batch: Vec<_> = earlier.by_ref().take(BATCH).map(|(_, entry)| entry.clone()).collect();
+        self.next = earlier.next().map(|(position, _)| *position);
+        self.underway = self.next.map(|_| self.engine.sweeps.clone());
+        let covered = batch.iter().filter(|entry| is_under(&entry.labels, &self.prefix));
         self.engine.purge_keys(writer, covered.map(|entry| &entry.key), self.ticket, self.severity);
     }
 

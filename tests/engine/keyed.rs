@@ -121,6 +121,21 @@ async fn a_large_purge_lets_others_run_and_ends_even_if_dropped() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_large_purge_ends_however_fast_new_entries_come() {
+    let guard = builder().tags(|_, _| ["all"]).build();
+    let mut purge = guard.invalidate_tag("all").into_future();
+    for turn in 0.. {
+        assert!(turn < 10);
+        for key in 1..=200 {
+            guard.insert(200 * turn + key, String::new()).await;
+        }
+        if (&mut purge).now_or_never().is_some() {
+            return assert_eq!(guard.stats().entries, 200 * turn as usize);
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_response_with_too_many_tags_is_not_shared() {
     let guard = StampedeGuardLayer::keyed(|key: &u32| Some(*key))
         .tags(|key, ()| (0..*key).map(|tag| tag.to_string()))

@@ -13,6 +13,8 @@ crate::trials!(
     every_protocol_shares_failures_and_keeps_private_responses,
     early_and_scheduled_refreshes_are_once_a_fleet,
     shared_hits_spend_no_budget,
+    a_refresh_over_the_budget_is_put_off_and_frees_its_lease,
+    stale_stands_in_for_another_nodes_overdue_call,
     a_record_past_its_lifetime_is_no_answer_however_late_it_was_written,
     a_changed_type_is_a_miss,
     channels_are_shared_only_when_declared_one_backend,
@@ -135,6 +137,43 @@ async fn a_record_past_its_lifetime_is_no_answer_however_late_it_was_written() {
     redis.process.signal("CONT");
     redis.settled().await;
     assert_eq!(get(&second, 1).await.unwrap(), "v2");
+}
+
+async fn a_refresh_over_the_budget_is_put_off_and_frees_its_lease() {
+    let redis = Redis::start().await;
+    let origin = Origin::new(|call, key| after(secs(u64::from(key) * 99), Ok(format!("v{call}"))));
+    let budget = Some(OriginBudget::builder().max_concurrent(1).build());
+    let [(rig, guard)] =
+        fleet(Protocol::Keyed, &redis, Options { budget, ..Options::default() }, &origin);
+    let [(_rig, other)] = fleet(Protocol::Keyed, &redis, Options::default(), &origin);
+    get(&guard, 0).await.unwrap();
+    redis.settled().await;
+    let _slow = start(&guard, 1);
+    eventually("the budget is spent", async || origin.calls() == 2).await;
+    rig.purge_softly(Purge::Key(0)).await;
+    assert_eq!(get(&guard, 0).await.unwrap(), "v1");
+    eventually("the other node refreshes", async || get(&other, 0).await.unwrap() == "v3").await;
+    assert_eq!(rig.stats().origin_calls, 2);
+}
+
+async fn stale_stands_in_for_another_nodes_overdue_call() {
+    let redis = Redis::start().await;
+    let origin =
+        Origin::new(|call, _| after(secs(if call == 1 { 0 } else { 99 }), Ok(format!("v{call}"))));
+    let options = Options {
+        ttl: Some(ms(1)),
+        stale_while_revalidate: Some(ms(0)),
+        stale_if_error: Some(secs(60)),
+        fill_timeout: secs(1),
+        ..Options::default()
+    };
+    let [(_holder, first), (_waiter, second)] = fleet(Protocol::Keyed, &redis, options, &origin);
+    get(&first, 1).await.unwrap();
+    redis.settled().await;
+    sleep(ms(2)).await;
+    let _hung = start(&first, 1);
+    eventually("the refresh has begun", async || origin.calls() == 2).await;
+    assert_eq!((get(&second, 1).await.unwrap().as_str(), origin.calls()), ("v1", 2));
 }
 
 async fn a_changed_type_is_a_miss() {

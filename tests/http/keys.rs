@@ -311,7 +311,8 @@ async fn parts_of_a_key_do_not_run_together() {
             }
         };
         let guard = || usual().add_to_key(part("a")).add_to_key(part("b"));
-        assert!(!share_headers(guard, &[("user-agent", "a")], &[("user-agent", "b")]).await);
+        let url = "/a/path/that/is/longer/than/the/parts";
+        assert!(!share(guard, (url, &[("user-agent", "a")]), (url, &[("user-agent", "b")])).await);
     }
 }
 

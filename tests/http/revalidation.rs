@@ -145,3 +145,18 @@ async fn only_a_whole_200_is_revalidated() {
         assert_eq!(text(&site.seen(2).headers, "if-none-match"), "", "{line}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_304_does_not_save_an_entry_from_a_large_purge() {
+    let site = Site::new(strict(), |call, request| {
+        let status = if request.headers.contains_key("if-none-match") { 304 } else { 200 };
+        response(status, &[("cache-control", "max-age=1"), ("etag", "\"a\"")], format!("v{call}"))
+    });
+    site.all((100..300).map(|number| request(&format!("/{number}"), &[]))).await;
+    sleep(secs(2)).await;
+    let mut purge = site.guard.invalidate_prefix("/").into_future();
+    assert!(futures_util::future::poll_immediate(&mut purge).await.is_none());
+    site.send("/299", &[]).await;
+    purge.await.unwrap();
+    assert_eq!(site.send("/299", &[]).await.body, "v201");
+}

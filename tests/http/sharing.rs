@@ -317,3 +317,14 @@ async fn a_hot_response_is_replayed_as_it_came() {
     site.guard.invalidate_tag("7").await.unwrap();
     assert_eq!((site.calls(), site.guard.stats().entries), (1, 0));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_stale_entry_stands_in_for_no_client_error() {
+    let site = Site::new(strict().trust_vary().stale_if_error(secs(60)), |call, _| {
+        response(if call == 1 { 200 } else { 451 }, &[("cache-control", "max-age=5")], ())
+    });
+    site.get().await;
+    sleep(secs(6)).await;
+    assert_eq!([site.get().await.status, site.get().await.status], [451; 2]);
+    assert_eq!(site.calls(), 2);
+}
