@@ -66,7 +66,10 @@ pub fn races() -> Vec<Race> {
             .warmed_by(100_000)
             .on_threads(2),
         Race::new("HTTP miss, 100 B, store full", misses(Kind::Plain, 100)).warmed_by(100_000),
-        Race::new("HTTP miss, 4 MiB, store full", misses(Kind::Rendered, 4 << 20)).warmed_by(100),
+        Race::new("HTTP miss, rendered, store full", misses(Kind::Rendered, 1024))
+            .warmed_by(100_000),
+        Race::new("HTTP miss, 4 MiB rendered, store full", misses(Kind::Rendered, 4 << 20))
+            .warmed_by(100),
         Race::new("Releasing 10,000 HTTP waiters", herd).warmed_by(1),
     ]
 }

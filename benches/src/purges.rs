@@ -104,5 +104,5 @@ fn report<F: Future>(
         let other = scope.spawn(|| runtime().block_on(gaps()));
         (here.block_on(gaps()), other.join().unwrap())
     });
-    println!("  {name:<22}{each:>9.0?} an entry    its thread: {beside}    another: {apart}");
+    println!("  {name:<22}{each:>9.1?} an entry    its thread: {beside}    another: {apart}");
 }

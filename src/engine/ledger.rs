@@ -108,18 +108,10 @@ impl<P: Protocol> Writer<'_, P> {
 
     /// Removes what is under `key`, unless it is later than `ticket`.
     pub fn remove(&mut self, key: &P::Key, ticket: Ticket) {
-        self.remove_all([key].into_iter(), ticket);
-    }
-
-    /// Holds hits up only once for all of `keys`, and not at all if none is there.
-    pub fn remove_all<'k>(&mut self, keys: impl Iterator<Item = &'k P::Key>, ticket: Ticket) {
-        let store = self.engine.store.read();
-        let is_covered = |key: &&P::Key| store.peek(key).is_some_and(|slot| slot.ticket <= ticket);
-        let covered: Vec<_> = keys.filter(is_covered).collect();
-        drop(store);
-        if !covered.is_empty() {
+        let store = &self.engine.store;
+        if store.read().peek(key).is_some_and(|slot| slot.ticket <= ticket) {
             let known = self.displaced.len();
-            self.engine.store.remove(&covered, &mut self.displaced);
+            self.displaced.extend(store.remove(key));
             self.unindex_from(known);
         }
     }

@@ -79,7 +79,7 @@ impl<P: Protocol> Engine<P> {
         severity: Severity,
     ) {
         match severity {
-            Severity::Remove => writer.remove_all(keys, ticket),
+            Severity::Remove => keys.for_each(|key| writer.remove(key, ticket)),
             Severity::Outdate => {
                 let store = self.store.read();
                 keys.filter_map(|key| store.peek_entry(key)).for_each(|entry| entry.set_outdated());

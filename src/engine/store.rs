@@ -63,9 +63,9 @@ impl<P: Protocol> Store<P> {
         self.write().insert_with_lifecycle(key, slot, displaced);
     }
 
-    pub fn remove(&self, keys: &[&P::Key], removed: &mut Vec<Slot<P>>) {
-        let mut map = self.write();
-        removed.extend(keys.iter().filter_map(|key| map.remove(*key)).map(|(_, slot)| slot));
+    /// One key at a time, which is short enough that a waiting hit spins, and does not sleep.
+    pub fn remove(&self, key: &P::Key) -> Option<Slot<P>> {
+        self.write().remove(key).map(|(_, slot)| slot)
     }
 
     /// Empties the store in constant time. The caller drops the old contents, outside any lock.
