@@ -36,7 +36,7 @@ impl Gate {
 impl<B> Service<Request<B>> for Gate {
     type Response = Response<Full<Bytes>>;
     type Error = Infallible;
-    type Future = BoxFuture<'static, Result<Self::Response, Infallible>>;
+    type Future = Answer;
 
     fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
         Poll::Ready(Ok(()))
@@ -53,9 +53,10 @@ impl<B> Service<Request<B>> for Gate {
 
 /// The least that collapsing can do: each waiter keeps its request, and clones the one response.
 #[derive(Clone)]
-pub struct Broadcast(Gate, Arc<Mutex<Option<WeakShared<<Gate as Service<Get>>::Future>>>>);
+pub struct Broadcast(Gate, Arc<Mutex<Option<WeakShared<Answer>>>>);
 
 type Get = Request<Empty<Bytes>>;
+type Answer = BoxFuture<'static, Result<Response<Full<Bytes>>, Infallible>>;
 
 impl Broadcast {
     pub fn new(gate: Gate) -> Self {
@@ -66,7 +67,7 @@ impl Broadcast {
 impl Service<Get> for Broadcast {
     type Response = Response<Full<Bytes>>;
     type Error = Infallible;
-    type Future = <Gate as Service<Get>>::Future;
+    type Future = Answer;
 
     fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
         Poll::Ready(Ok(()))

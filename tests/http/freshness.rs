@@ -297,3 +297,13 @@ async fn every_stale_hit_of_a_busy_entry_says_so() {
         tokio::time::advance(WORK / 400).await;
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_request_that_forbids_storing_starts_no_refresh() {
+    let site = Site::versions(usual(), 200, &[]);
+    site.get().await;
+    sleep(secs(61)).await;
+    assert_eq!(site.send("/", &[("cache-control", "no-store")]).await.body, "v1");
+    sleep(secs(1)).await;
+    assert_eq!(site.calls(), 1);
+}
