@@ -146,7 +146,7 @@ impl<P: Protocol> Flight<P> {
             _ => return,
         };
         drop(state);
-        let base_key = self.base_key.as_ref().unwrap_or(&self.key).clone();
+        let base_key = self.unsplit_key().clone();
         claim.release(
             Leased { key: self.key.clone(), base_key, request_labels: self.labels.len() },
             told,

@@ -72,6 +72,11 @@ pub(super) enum Outcome<P: Protocol> {
 }
 
 impl<P: Protocol> Flight<P> {
+    /// The key of its requests, before any split.
+    pub fn unsplit_key(&self) -> &P::Key {
+        self.base_key.as_ref().unwrap_or(&self.key)
+    }
+
     pub fn state(&self) -> MutexGuard<'_, State<P>> {
         lock(&self.state)
     }

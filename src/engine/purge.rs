@@ -43,7 +43,8 @@ impl<P: Protocol> Engine<P> {
         let voided = void_flights(&mut writer, purge, ticket);
         let rest = match (purge, severity) {
             (Purge::Key(key), _) => {
-                self.purge_keys(writer, [key].into_iter(), ticket, severity);
+                self.purge_key(&mut writer, key, ticket, severity);
+                drop(writer);
                 None
             }
             (Purge::Labels(prefix) | Purge::Tags(prefix), _) => {
@@ -71,18 +72,13 @@ impl<P: Protocol> Engine<P> {
         Arc::strong_count(&self.sweeps) > 1
     }
 
-    fn purge_keys<'a>(
-        &self,
-        mut writer: Writer<P>,
-        keys: impl Iterator<Item = &'a P::Key>,
-        ticket: Ticket,
-        severity: Severity,
-    ) {
+    fn purge_key(&self, writer: &mut Writer<P>, key: &P::Key, ticket: Ticket, severity: Severity) {
         match severity {
-            Severity::Remove => keys.for_each(|key| writer.remove(key, ticket)),
+            Severity::Remove => writer.remove(key, ticket),
             Severity::Outdate => {
-                let store = self.store.read();
-                keys.filter_map(|key| store.peek_entry(key)).for_each(|entry| entry.set_outdated());
+                if let Some(entry) = self.store.read().peek_entry(key) {
+                    entry.set_outdated();
+                }
             }
         }
     }
@@ -119,15 +115,18 @@ struct Sweep<P: Protocol> {
 }
 
 impl<P: Protocol> Sweep<P> {
-    fn step(&mut self, writer: Writer<P>) {
+    fn step(&mut self, mut writer: Writer<P>) {
         // Later entries fill no batch, or a busy store could keep the sweep from ever ending.
         let scan = writer.entries_by_label.scan(&self.prefix, self.next.take());
         let mut earlier = scan.filter(|((_, ticket), _)| *ticket < self.ticket);
         let batch: Vec<_> = earlier.by_ref().take(BATCH).map(|(_, entry)| entry.clone()).collect();
         self.next = earlier.next().map(|(position, _)| *position);
         self.underway = self.next.map(|_| self.engine.sweeps.clone());
-        let covered = batch.iter().filter(|entry| is_under(&entry.labels, &self.prefix));
-        self.engine.purge_keys(writer, covered.map(|entry| &entry.key), self.ticket, self.severity);
+        for entry in batch.iter().filter(|entry| is_under(&entry.labels, &self.prefix)) {
+            self.engine.purge_key(&mut writer, &entry.key, self.ticket, self.severity);
+        }
+        // Before the batch, so that users' values are dropped outside the lock.
+        drop(writer);
     }
 
     fn resume(&mut self) {

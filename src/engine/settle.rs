@@ -194,12 +194,7 @@ impl<P: Protocol> Seat<P> {
     fn note_split(&self, writer: &mut Writer<P>, split: Option<&P::Split>, variant_key: &P::Key) {
         let Flight { key, base_key, .. } = &*self.flight;
         if let Some(split) = split {
-            writer.put(
-                base_key.as_ref().unwrap_or(key),
-                Content::Split(split.clone()),
-                self.ticket,
-                0,
-            );
+            writer.put(self.flight.unsplit_key(), Content::Split(split.clone()), self.ticket, 0);
         }
         if base_key.is_some() && key != variant_key {
             writer.remove(key, self.ticket);

@@ -63,13 +63,7 @@ pub(super) fn launch<P: Protocol, F: Fill<P>>(
         if let Some(fleet) = &supervisor.engine.fleet {
             let flight = &supervisor.flight;
             if is_insert {
-                let claim = fleet
-                    .preempt(
-                        flight.base_key.as_ref().unwrap_or(&flight.key),
-                        &flight.key,
-                        &flight.labels,
-                    )
-                    .await;
+                let claim = fleet.preempt(flight.unsplit_key(), &flight.key, &flight.labels).await;
                 flight.state().claim = claim;
             } else if supervisor.is_refresh && !Box::pin(ready_refresh(&mut call.seat)).await {
                 return;
