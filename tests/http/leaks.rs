@@ -397,3 +397,22 @@ async fn a_write_or_a_purge_reaches_every_spelling_of_its_url() {
         assert_eq!(list().await, "v4");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_client_that_a_layer_chooses_for_each_tenant_is_never_taken_for_everyones() {
+    use hyper_util::client::legacy::Client;
+
+    let choose_client = async |mut request: Request, next: Next| {
+        take_token(&mut request);
+        let client = Client::builder(hyper_util::rt::TokioExecutor::new()).build_http::<Body>();
+        request.extensions_mut().insert(client);
+        next.run(request).await
+    };
+    for guard in default_and_public() {
+        let calls = Counter::default();
+        let page = get(move || slowly(calls.next().to_string()));
+        let app = Router::new().route("/", page).layer(guard.build()).layer(from_fn(choose_client));
+        let tenants = ["a", "b"].map(|tenant| request("/", &[("authorization", tenant)]));
+        assert_eq!(bodies(&ask_all(&app, tenants).await), ["1", "2"]);
+    }
+}

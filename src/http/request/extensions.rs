@@ -107,8 +107,9 @@ fn is_of_axums_router(name: &str) -> bool {
     )
 }
 
-/// The types that say nothing of the caller. Modules are left out of the match, since most are
-/// private and may move. `docs/lists.md` repeats the list.
+/// The types that say nothing of the caller. No pool or client is among them, since a layer may choose
+/// one for each tenant. Modules are left out of the match, since most are private and may move.
+/// `docs/lists.md` repeats the list.
 #[rustfmt::skip]
 fn is_neutral(krate: &str, item: &str) -> bool {
     matches!(
@@ -117,16 +118,10 @@ fn is_neutral(krate: &str, item: &str) -> bool {
             | ("axum", "OriginalUri" | "MatchedPath" | "MatchedNestedPath" | "NestedPath" | "UrlParams")
             | ("axum_core", "DefaultBodyLimitKind")
             | ("hyper", "OnUpgrade" | "HeaderCaseMap" | "OriginalHeaderOrder")
-            | ("tonic", "GrpcMethod" | "Channel")
+            | ("tonic", "GrpcMethod")
             | ("tower_http", "RequestId")
             | ("tracing", "Span")
-            | ("opentelemetry", "Context")
-            | ("sqlx_core" | "deadpool" | "bb8" | "r2d2" | "mobc" | "mysql_async" | "fred", "Pool")
-            | ("sea_orm", "DatabaseConnection")
-            | ("redis", "ConnectionManager" | "MultiplexedConnection")
-            | ("reqwest" | "hyper_util" | "redis" | "fred" | "mongodb" | "tokio_postgres", "Client")
-            | ("mongodb", "Database")
-    )
+            )
 }
 
 /// The crates whose extensions give a handler the caller's cookies or session.
