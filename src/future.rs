@@ -12,7 +12,7 @@ use tower_service::Service;
 
 use crate::engine::Engine;
 use crate::observe::{Count, Reason, WarmOutcome};
-use crate::origin::{Route, Shed};
+use crate::origin::{BodyPermit, Route, Shed};
 use crate::protocol::Protocol;
 
 const POLLED_AGAIN: &str = "polled after completion";
@@ -27,6 +27,10 @@ pub trait Finish<Inner> {
 
     #[doc(hidden)]
     fn shed(&mut self, shed: Shed) -> Self::Output;
+
+    /// Has the result's body, if it has one, keep its call's permit until it ends.
+    #[doc(hidden)]
+    fn keep_permit(_: &mut Self::Output, _: BodyPermit) {}
 
     /// The purge that `finish` began, which must end before its result is returned.
     #[doc(hidden)]
@@ -52,14 +56,19 @@ where
     M: Finish<Result<S::Response, S::Error>>,
 {
     let concluded = match engine.call_alone(route, count, || inner.oneshot(request)).await {
-        Ok(result) => conclude(finish, result),
+        Ok((result, permit)) => conclude(finish, result, permit),
         Err(shed) => return finish.shed(shed),
     };
     concluded.await
 }
 
-fn conclude<T, M: Finish<T>>(mut finish: M, result: T) -> impl Future<Output = M::Output> {
-    let (output, pending_purge) = (finish.finish(result), finish.pending_purge());
+fn conclude<T, M: Finish<T>>(
+    mut finish: M,
+    result: T,
+    permit: Option<BodyPermit>,
+) -> impl Future<Output = M::Output> {
+    let (mut output, pending_purge) = (finish.finish(result), finish.pending_purge());
+    permit.into_iter().for_each(|permit| M::keep_permit(&mut output, permit));
     OptionFuture::from(pending_purge).map(|_| output)
 }
 
@@ -126,7 +135,7 @@ where
     match readiness {
         Poll::Ready(Err(error)) => ResponseFuture::ready(finish.finish(Err(error))),
         _ => ResponseFuture::boxed(Box::pin(
-            polled.oneshot(request).then(|result| conclude(finish, result)),
+            polled.oneshot(request).then(|result| conclude(finish, result, None)),
         )),
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::error::ConfigError;
 use crate::freshness::Lifetimes;
-use crate::memory::Capacity;
+use crate::memory::{Capacity, Charge};
 
 /// Keeps the crate's traits from being implemented elsewhere.
 pub trait Sealed {}
@@ -68,6 +68,16 @@ pub trait Protocol: Sealed + Send + Sync + Sized + 'static {
     fn retry_after(_: &Self::Failure) -> Option<Duration> {
         None
     }
+
+    /// Whether a value is worth keeping after it has expired.
+    #[doc(hidden)]
+    fn can_revalidate(_: &Self::Value) -> bool {
+        false
+    }
+
+    /// Has a value from the shared tier charge for what its readers still hold once it is gone.
+    #[doc(hidden)]
+    fn track_readers(_: &mut Self::Value, _: Charge) {}
 
     /// The bytes that a failure holds outside itself.
     #[doc(hidden)]

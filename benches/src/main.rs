@@ -17,7 +17,9 @@ mod keyed;
 mod loopback;
 mod peers;
 mod purges;
+mod servers;
 mod store;
+mod stream;
 mod workload;
 
 fn main() {
@@ -27,6 +29,9 @@ fn main() {
         ["--fill", body] => store::fill(body.parse().unwrap()),
         ["--serve", port] => loopback::serve(port.parse().unwrap(), false),
         ["--serve-guarded", port] => loopback::serve(port.parse().unwrap(), true),
+        ["--serve-stream", port] => stream::origin(port.parse().unwrap()),
+        ["--proxy", origin, port] => stream::proxy(port.parse().unwrap(), origin.parse().unwrap()),
+        ["--read", port, path] => stream::read(port.parse().unwrap(), path),
         _ => run(&arguments.join(" ").to_lowercase()),
     }
 }
@@ -48,6 +53,7 @@ fn run(filter: &str) {
     jobs.push(("Hit ratio".into(), Box::new(store::hit_ratios)));
     jobs.push(("Memory".into(), Box::new(store::memory)));
     jobs.push(("Hits over loopback".into(), Box::new(loopback::race)));
+    jobs.push(("One large stream".into(), Box::new(stream::race)));
     jobs.retain(|(title, _)| format!("{}.", title.to_lowercase()).contains(filter));
     assert!(!jobs.is_empty(), "no benchmark has {filter:?} in its title");
     jobs.into_iter().for_each(|(_, job)| job());

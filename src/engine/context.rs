@@ -74,7 +74,7 @@ impl<P: Protocol> Context<P> {
         source: Arc<Source>,
     ) -> Self {
         let observer = Arc::new(observer);
-        let store = Arc::new(Store::new(capacity, observer.clone()));
+        let store = Store::new(capacity, observer.clone());
         let background = Background::new(settings.max_background);
         let seeded = settings.seed.map(|seed| Mutex::new(StdRng::seed_from_u64(seed)));
         Self { protocol, store, settings, background, observer, tier, source, seeded }

@@ -3,8 +3,9 @@
 //!
 //! A stale entry is served in two ways. Within `stale_while_revalidate`, or after a soft purge, it
 //! answers at once and one call refreshes it. Within `stale_if_error` it answers only in place of a
-//! call that has failed, is overdue, waits in the budget's queue or was refused. After a failed
-//! refresh it also answers at once, during the back-off and while the next call runs.
+//! call that has failed, is overdue, has paused in its body, waits in the budget's queue or was
+//! refused. After a failed refresh it also answers at once, during the back-off and while the next
+//! call runs.
 
 use crate::freshness::Stage;
 use crate::observe::{Reason, Source};
@@ -37,6 +38,8 @@ pub(super) enum Progress {
     Vacant,
     Queued,
     Running,
+    /// Its call has a body that newcomers may not follow, and that may yet be stored.
+    Streaming,
     /// Its response is not for waiters.
     Unshared(Reason),
     /// It has ended in a failure or a refusal.
@@ -91,7 +94,7 @@ pub(super) fn decide(
         (Role::Waiter | Role::Leader, _) if mode == Mode::Warm && flight.is_failing => Action::Fail,
         // A leader waits for its own call, even if other calls have failed.
         (Role::Leader, _) | (_, Progress::Queued | Progress::Running) => Action::Wait,
-        (_, Progress::Vacant) => Action::Lead,
+        (_, Progress::Vacant | Progress::Streaming) => Action::Lead,
         (_, Progress::Failed) => Action::Fail,
     })
 }
@@ -154,6 +157,8 @@ mod tests {
             (None,                   well(Vacant),     Arriving, Read, Lead),
             (None,                   well(Running),    Arriving, Read, Wait),
             (None,                   well(private),    Arriving, Read, GoAlone(Reason::Private)),
+            (None,                   well(Streaming),  Arriving, Read, Lead),
+            (Some(stale),            well(Streaming),  Arriving, Read, Serve(Source::Stale)),
             (Some(fresh),            well(Vacant),     Arriving, Read, Serve(Source::Fresh)),
             (Some(due),              well(Vacant),     Arriving, Read, ServeAndRefresh(Source::Fresh)),
             (Some(outdated),         well(Vacant),     Arriving, Read, ServeAndRefresh(Source::Stale)),

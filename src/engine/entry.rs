@@ -44,7 +44,7 @@ pub(super) struct History {
 pub(super) enum RefreshError {
     Failed,
     Rejected,
-    /// The budget or the breaker refused a refresh that the tier had been asked about.
+    /// The budget or the breaker refused it after the tier had been asked, or its body could not be kept.
     Refused,
 }
 
@@ -70,6 +70,10 @@ impl<P: Protocol> Entry<P> {
         now.duration_since(self.history.arrived)
     }
 
+    pub(super) fn arrived(&self) -> Instant {
+        self.history.arrived
+    }
+
     pub(super) fn age(&self) -> Duration {
         self.age_at(Instant::now())
     }
@@ -80,6 +84,14 @@ impl<P: Protocol> Entry<P> {
         } else {
             self.freshness.stage(age)
         }
+    }
+
+    /// When it is of no more use, if ever.
+    pub(super) fn expiry(&self) -> Option<Instant> {
+        self.history
+            .arrived
+            .checked_add(self.freshness.end())
+            .filter(|_| !P::can_revalidate(&self.value))
     }
 
     /// The origin has rejected its refresh, so it is not served again, even in place of a failure.

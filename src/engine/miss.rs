@@ -41,6 +41,11 @@ pub(crate) trait Miss<P: Protocol>: Sync {
         true
     }
 
+    /// Whether it asks for a part of the value, which is not worth following a long body for.
+    fn wants_part(&self) -> bool {
+        false
+    }
+
     /// Whether a response to this request may be stored.
     fn may_store(&self) -> bool {
         true
@@ -50,6 +55,9 @@ pub(crate) trait Miss<P: Protocol>: Sync {
 /// What a call's response means to everyone but its leader.
 pub(crate) enum Verdict<P: Protocol> {
     Shareable(Shareable<P>),
+    /// It is for sharing but cannot be kept, and only those who follow it get it. It comes with the
+    /// variant, as a `Shareable` does.
+    Unkept(Reason, Option<(P::VariantRule, P::Key)>),
     /// It is a good response, but not for others.
     Unshareable(Reason),
     /// The origin turned this request down, and may accept another.
@@ -60,8 +68,6 @@ pub(crate) enum Verdict<P: Protocol> {
 pub(crate) struct Shareable<P: Protocol> {
     pub value: P::Value,
     pub expiry: Expiry,
-    /// Whether the value is worth keeping after it has expired, because it can be revalidated.
-    pub keep_expired: bool,
     pub tags: Vec<Label>,
     /// The bytes that the value holds outside itself.
     pub heap_size: usize,

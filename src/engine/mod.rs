@@ -14,6 +14,7 @@ mod context;
 mod decide;
 mod entry;
 mod flight;
+mod follow;
 mod miss;
 mod plan;
 mod purge;
@@ -35,7 +36,7 @@ pub(crate) use self::call::{Call, Fill};
 use self::context::Handle;
 pub(crate) use self::context::{Context, Settings};
 pub(crate) use self::entry::Entry;
-pub(crate) use self::flight::{LeaderGuard, WarmResult};
+pub(crate) use self::flight::{Extent, LeaderGuard, WarmResult};
 pub(crate) use self::miss::{Miss, Shareable, Verdict};
 pub(crate) use self::plan::Alone;
 use self::plan::Visit;
@@ -46,7 +47,7 @@ use crate::freshness::{Lifetimes, Stage};
 use crate::label::{self, Label, Selector, Severity};
 use crate::memory::Capacity;
 use crate::observe::{Count, Observer, Source, Stats};
-use crate::origin::{Route, Shed};
+use crate::origin::{BodyPermit, Route, Shed};
 use crate::protocol::Protocol;
 use crate::tier::TierClient;
 
@@ -191,13 +192,13 @@ impl<P: Protocol> Engine<P> {
         Visit::new(&self.0, miss, None).doubt_marker();
     }
 
-    /// Makes a call that serves one request, inline and within the budget.
+    /// Makes a call that serves one request, inline and within the budget. Its body is to keep the permit.
     pub fn call_alone<F: Future>(
         &self,
         route: Route,
         count: Option<Count>,
         call: impl FnOnce() -> F,
-    ) -> impl Future<Output = Result<F::Output, Shed>> {
+    ) -> impl Future<Output = Result<(F::Output, Option<BodyPermit>), Shed>> {
         call::call_alone(&self.0, route, count, call)
     }
 

@@ -257,7 +257,12 @@ impl<'a, P: Protocol, M: Miss<P>> Visit<'a, P, M> {
             let is_in_doubt = it.has_doubt.load(Relaxed) && it.paused_until <= Instant::now();
             !self.miss.may_probe(it.reason, is_in_doubt || self.mode == Mode::Warm)
         });
-        marker.map(|it| it.reason).or_else(|| self.miss.objection_to(&self.variant.as_ref()?.0))
+        let is_oversized =
+            self.miss.wants_part() && self.item_in(shard).is_some_and(Item::is_oversized);
+        marker
+            .map(|it| it.reason)
+            .or(is_oversized.then_some(Reason::TooLarge))
+            .or_else(|| self.miss.objection_to(&self.variant.as_ref()?.0))
     }
 
     /// Lets a request probe the key, if it is marked uncacheable.

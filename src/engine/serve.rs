@@ -15,6 +15,7 @@ use tokio::time::timeout;
 use super::call::{Call, CallGuard, Fill, Purpose, Reply, task_of};
 use super::decide::{Action, FlightView, Progress, Role, decide};
 use super::flight::{Answer, Flight, LeaderGuard, Outcome, State, WarmResult};
+use super::follow::Following;
 use super::miss::Miss;
 use super::plan::{Alone, Found, Plan, Visit, WaiterGuard, view};
 use crate::freshness::Lifetimes;
@@ -29,6 +30,8 @@ const MOST_FLIGHTS: usize = 5;
 
 pub(crate) enum Served<P: Protocol, F: Fill<P>> {
     Shared(Found<P>),
+    /// A response whose body is still arriving. Its call goes on for as long as the guard is held.
+    Following(Found<P>, LeaderGuard),
     /// The response to the request's own call.
     Own(F::Response),
     /// What the request's own call gave it in place of an answer. The request is not yet counted.
@@ -96,6 +99,10 @@ impl<'a, P: Protocol, M: Miss<P>> Visit<'a, P, M> {
             let exit = self.wait(&flight, part, task, lifetimes).await;
             source.note_read(self.hash, || flight.read(State::answers_labels));
             match exit {
+                Exit::Served(Served::Following(found, guard)) => {
+                    source.note_read(self.hash, || &*found.entry.labels);
+                    break Served::Following(found, guard);
+                }
                 Exit::Served(served) => break served,
                 Exit::PlanAgain(unsent) if flights.next().is_some() => fill = unsent,
                 Exit::PlanAgain(unsent) => break Served::Alone(Alone::Unmatched, unsent),
@@ -109,7 +116,7 @@ impl<'a, P: Protocol, M: Miss<P>> Visit<'a, P, M> {
             note_soft_purged_read();
         }
         tally.conclude(match &served {
-            Served::Shared(found) => Some(found.source.count()),
+            Served::Shared(found) | Served::Following(found, _) => Some(found.source.count()),
             Served::Own(_) => Some(Count::Miss),
             Served::Failed(_) => Some(Count::Collapsed),
             Served::Shed(_) => Some(Count::Shed),
@@ -164,8 +171,14 @@ impl<'a, P: Protocol, M: Miss<P>> Visit<'a, P, M> {
                 tokio::spawn(task);
             }
             let changed = flight.changed();
-            let (seen, outcome, call) =
-                flight.read(|state| (state.view(), state.outcome().cloned(), state.newest_call()));
+            let (seen, outcome, call, offer) = flight.read(|state| {
+                (
+                    state.view(),
+                    state.outcome().cloned(),
+                    state.newest_call(),
+                    state.offer_for(self.arrived),
+                )
+            });
             // The reply is read after the state, since a panic is sent before it marks the flight as failing.
             if let Part::Leader(_, reply) = &mut part
                 && let Some(reply) = reply.now_or_never()
@@ -179,7 +192,20 @@ impl<'a, P: Protocol, M: Miss<P>> Visit<'a, P, M> {
                 return Exit::Served(Served::Shared(Found { entry, age: Duration::ZERO, source }));
             }
             let role = if let Part::Leader(..) = part { Role::Leader } else { Role::Waiter };
-            part = match (self.stale_or_action(seen, role), outcome, part) {
+            let action = self.stale_or_action(seen, role);
+            if let Some((offer, is_closed)) = offer.filter(|_| matches!(action, Right(_))) {
+                part = match (self.consider(flight, &offer, is_closed), part) {
+                    (Following::Now(found), _part) => {
+                        return Exit::Served(Served::Following(found, LeaderGuard::new(flight, 0)));
+                    }
+                    (Following::Elsewhere, Part::Waiter(_, fill)) => return Exit::PlanAgain(fill),
+                    (Following::Never(reason), Part::Waiter(_, fill)) => {
+                        return Exit::Served(Served::Alone(Alone::Uncacheable(reason), fill));
+                    }
+                    (_, part) => part,
+                };
+            }
+            part = match (action, outcome, part) {
                 (
                     _,
                     Some(Outcome::Answered(Answer { variant_rule, .. })),

@@ -82,6 +82,8 @@ pub(super) struct Method {
     adjustments: Vec<Adjustment>,
     /// Its own, if it has any.
     pub lifetimes: Option<Lifetimes>,
+    /// Whether it is known to answer with a stream.
+    pub streams_responses: AtomicBool,
     /// Whether it has had no call, and no warning.
     is_in_doubt: AtomicBool,
 }
@@ -89,7 +91,8 @@ pub(super) struct Method {
 /// What a descriptor set says of a method.
 pub(super) struct Described {
     pub path: String,
-    pub is_streaming: bool,
+    pub streams_requests: bool,
+    pub streams_responses: bool,
     pub has_no_side_effects: bool,
 }
 
@@ -144,6 +147,7 @@ impl Methods {
             spelling: spelling.to_owned(),
             adjustments: Vec::new(),
             lifetimes: None,
+            streams_responses: AtomicBool::new(false),
             is_in_doubt: AtomicBool::new(true),
         };
         self.guarded
@@ -180,8 +184,11 @@ impl Methods {
 impl Method {
     fn check(&self, described: Option<&Described>) -> Result<(), ConfigError> {
         let problem = match described {
-            Some(Described { is_streaming: false, .. }) => return Ok(()),
-            Some(_) => "is a streaming method, and only unary ones can be guarded",
+            Some(Described { streams_requests: false, streams_responses, .. }) => {
+                self.streams_responses.store(*streams_responses, Relaxed);
+                return Ok(());
+            }
+            Some(_) => "takes a stream of requests, and only a call with one can be guarded",
             None => "is not in the descriptors",
         };
         Err(ConfigError::new("grpc", format_args!("{:?} {problem}", self.spelling)))
@@ -198,7 +205,8 @@ pub(super) fn describe(descriptors: &[u8]) -> Result<Vec<Described>, String> {
             let qualified = format!("{}.{}", file.package(), service.name());
             described.extend(service.method.iter().map(|method| Described {
                 path: format!("/{}/{}", qualified.trim_start_matches('.'), method.name()),
-                is_streaming: method.client_streaming() || method.server_streaming(),
+                streams_requests: method.client_streaming(),
+                streams_responses: method.server_streaming(),
                 has_no_side_effects: method.options.as_ref().is_some_and(|options| {
                     options.idempotency_level() == IdempotencyLevel::NoSideEffects
                 }),

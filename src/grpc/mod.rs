@@ -1,4 +1,4 @@
-//! gRPC, as a dialect of HTTP: unary calls, keyed by their message.
+//! gRPC, as a dialect of HTTP: calls with one request message, keyed by it.
 
 mod messages;
 mod methods;
@@ -7,8 +7,10 @@ mod service;
 mod wire;
 
 use std::fmt;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use bytes::Bytes;
 use http::{HeaderMap, Response, StatusCode, request, response};
 use sha2::{Digest, Sha256};
 use tonic::Code;
@@ -46,7 +48,18 @@ impl fmt::Debug for Unary {
 impl Sealed for Unary {}
 
 impl Dialect for Unary {
-    const STATUS_COMES_LAST: bool = true;
+    const IS_DATED: bool = false;
+
+    /// A method is taken to be unary until a descriptor or a second message shows otherwise.
+    fn is_status_near(&self, request: &request::Parts, chunks: &[Bytes]) -> bool {
+        let method = MethodName::of_path(request.uri.path()).and_then(|it| self.methods.get(&it));
+        method.is_some_and(|method| {
+            if wire::has_second_message(chunks) {
+                method.streams_responses.store(true, Relaxed);
+            }
+            !method.streams_responses.load(Relaxed)
+        })
+    }
 
     fn complete(&mut self, lifetimes: &Lifetimes) -> Result<(), ConfigError> {
         self.methods.complete(lifetimes)
@@ -92,9 +105,6 @@ impl Dialect for Unary {
 
     fn conclude(stored: &Stored) -> Conclusion {
         match wire::code(stored.trailers.as_deref().unwrap_or(&stored.content.headers)) {
-            Some(Code::Ok) if wire::only_message(&stored.content.body).is_none() => {
-                Conclusion::Stream
-            }
             Some(code) => conclusion_of(code),
             None => Conclusion::Failure,
         }

@@ -10,8 +10,8 @@ use crate::{Builder, StampedeGuardLayer};
 pub struct GrpcMethod;
 
 impl StampedeGuardLayer<Grpc> {
-    /// Starts a guard for a tonic server or client, which guards the unary `methods` and leaves all
-    /// else untouched.
+    /// Starts a guard for a tonic server or client, which guards `methods` and leaves all else
+    /// untouched. They may be unary, or server streams that end.
     ///
     /// A call to one of them may never reach its handler, so name only those that just read.
     ///
@@ -35,7 +35,9 @@ impl StampedeGuardLayer<Grpc> {
     pub fn grpc_from_descriptors(descriptors: impl AsRef<[u8]>) -> Builder<Grpc> {
         let builder = Self::grpc([""; 0]).describe("grpc_from_descriptors", descriptors.as_ref());
         let described = builder.target.dialect.methods.described.iter().flatten();
-        let reads = described.filter(|method| method.has_no_side_effects && !method.is_streaming);
+        let reads = described.filter(|method| {
+            method.has_no_side_effects && !method.streams_requests && !method.streams_responses
+        });
         let paths: Vec<_> = reads.map(|method| method.path.clone()).collect();
         paths.iter().fold(builder, |builder, path| builder.add("grpc_from_descriptors", path, None))
     }
@@ -68,7 +70,7 @@ impl Builder<Grpc> {
     }
 
     /// Makes `build` refuse a named method that an encoded `FileDescriptorSet` lacks, or shows to
-    /// be a streaming one.
+    /// take a stream of requests.
     pub fn check_against(self, descriptors: impl AsRef<[u8]>) -> Self {
         self.describe("check_against", descriptors.as_ref())
     }

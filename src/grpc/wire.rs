@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderName, HeaderValue, Response};
 use tonic::{Code, Status};
@@ -63,6 +64,13 @@ pub(super) struct Message<'a> {
 /// An uncompressed message as it travels.
 pub(super) fn frame(message: &[u8]) -> Vec<u8> {
     [&[0][..], &(message.len() as u32).to_be_bytes(), message].concat()
+}
+
+/// Whether a body that begins with `chunks` goes on past its first message.
+pub(super) fn has_second_message(chunks: &[Bytes]) -> bool {
+    let first =
+        chunks.iter().flatten().take(5).skip(1).fold(0, |sum, &byte| sum << 8 | u64::from(byte));
+    chunks.iter().map(|chunk| chunk.len() as u64).sum::<u64>() > 5 + first
 }
 
 /// The message in `body`, if there is exactly one.

@@ -2,18 +2,23 @@
 
 use std::fmt;
 
+use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use http::header::CACHE_CONTROL;
 use http::request::Parts;
 use http::{HeaderValue, Response};
+use http_body::Body;
+use tower::BoxError;
 
 use super::dialect::Dialect;
 use super::invalidate::Write;
 use super::nesting::InnerGuard;
+use super::response::is_endless;
 use super::status::Reporting;
 use super::{CacheStatus, GuardBody, Http};
 use crate::future::Finish;
 use crate::layer::Guard;
+use crate::origin::BodyPermit;
 use crate::{Reason, Shed};
 
 /// What is left to do when an HTTP or gRPC request that went round the guard has its response.
@@ -66,7 +71,10 @@ impl<D: Dialect> Bypass<D> {
     }
 }
 
-impl<D: Dialect, B, E> Finish<Result<Response<B>, E>> for Bypass<D> {
+impl<D: Dialect, B, E> Finish<Result<Response<B>, E>> for Bypass<D>
+where
+    B: Body<Data = Bytes, Error: Into<BoxError>>,
+{
     type Output = Result<Response<GuardBody<B>>, E>;
 
     #[inline]
@@ -87,6 +95,14 @@ impl<D: Dialect, B, E> Finish<Result<Response<B>, E>> for Bypass<D> {
             self.reporting.report(status, &mut response);
         }
         Ok(response.map(GuardBody::inner))
+    }
+
+    fn keep_permit(output: &mut Self::Output, permit: BodyPermit) {
+        if let Ok(response) = output
+            && !is_endless(response.status(), response.headers())
+        {
+            response.body_mut().keep_permit(permit);
+        }
     }
 
     #[inline]

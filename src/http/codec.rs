@@ -66,14 +66,16 @@ impl<D: Dialect> Portable for Http<D> {
         let (packed, is_for_anyone): (Packed, bool) = unpacked.ok()?;
         let (status, headers, body, trailers, age_when_stored, is_head_only, tags, lifetime) =
             packed;
+        let age = Duration::from_millis(age_when_stored).saturating_add(age);
         let mut stored =
             Stored::new(&head(status, headers)?.into_parts().0, &[], self.rules.reporting.header);
+        D::IS_DATED.then(|| stored.date(age));
         stored.is_for_anyone = is_for_anyone;
         stored.content.body = Bytes::copy_from_slice(body);
         if let Some(trailers) = trailers {
             stored.set_trailers(&header_map(trailers)?, &[]);
         }
-        stored.age_when_stored = Duration::from_millis(age_when_stored).saturating_add(age);
+        stored.age_when_stored = age;
         (stored.is_head_only, stored.tags, stored.share) =
             (is_head_only, tags.map(Tags), lifetime.map(Duration::from_millis).map(Share::For));
         let heap_size = stored.heap_size();

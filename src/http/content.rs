@@ -14,7 +14,7 @@ use tokio::time::timeout;
 use tower::BoxError;
 use tower_service::Service;
 
-use super::body::{Allowance, Collected, Pump};
+use super::body::{Buffer, Collected, Declared, Whole};
 use super::bypass::Bypass;
 use super::dialect::Dialect;
 use super::fill::Remake;
@@ -24,9 +24,6 @@ use super::{GuardBody, Http};
 use crate::freshness::Lifetimes;
 use crate::layer::Guard;
 use crate::{Reason, WarmOutcome, future};
-
-/// Bodies this small are not charged, so that hits go on while the memory budget is spent.
-const FREE_BYTES: usize = 16 << 10;
 
 /// What gives a body its meaning, and its response a form. No option takes these out of the key.
 const METADATA: [HeaderName; 4] = [
@@ -142,25 +139,25 @@ impl<D: ReadsContent> WithContent<D> {
     {
         let engine = &self.guard.engine;
         let (limit, patience) =
-            (engine.protocol.rules.max_request_body, engine.protocol.rules.stream_after);
+            (engine.protocol.rules.max_request_body, engine.protocol.rules.patience);
         let hint = body.size_hint();
         if hint.lower() > limit as u64 {
             return (Err(Reason::TooLarge), GuardBody::inner(body));
         }
-        let allowance = Allowance { limit, free: FREE_BYTES, charge: engine.charge() };
-        let mut pump = Pump::new(GuardBody::inner(body), allowance);
-        let collected = match poll_immediate(pump.collect()).await {
+        let mut buffer =
+            Buffer::new(GuardBody::inner(body), Declared::default(), limit, engine.charge());
+        let collected = match poll_immediate(buffer.collect()).await {
             Some(collected) => collected,
-            None if hint.exact().is_some() => pump.collect().await,
+            None if hint.exact().is_some() => buffer.collect().await,
             // The wait for a body of unknown length is limited, since its sender may want a
             // response before it sends more.
-            None => Box::pin(timeout(patience, pump.collect()))
+            None => Box::pin(timeout(patience, buffer.collect()))
                 .await
                 .unwrap_or(Collected::Overflow(Reason::Stream)),
         };
         let content = match collected {
-            Collected::Whole(content, None) => Ok(content),
-            Collected::Whole(_, Some(_)) | Collected::Broken => Err(Reason::RequestBody),
+            Collected::Whole(Whole { data, trailers: None, .. }) => Ok(data),
+            Collected::Whole(_) | Collected::Broken => Err(Reason::RequestBody),
             Collected::Overflow(reason) => Err(reason),
         };
         let keyed = content.and_then(|content| {
@@ -170,6 +167,6 @@ impl<D: ReadsContent> WithContent<D> {
             self.key.extend_from_slice(&content);
             Ok(())
         });
-        (keyed, pump.tap(|| None))
+        (keyed, buffer.into_body())
     }
 }

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
+use bytes::Bytes;
 use http::header::RETRY_AFTER;
 use http::{HeaderMap, Response, StatusCode, request, response};
 
@@ -16,10 +17,15 @@ use crate::{ConfigError, Shed};
 
 /// A protocol that travels over HTTP: [`Plain`], `Bodies` or `Unary`. It is sealed.
 pub trait Dialect: Sealed + Send + Sync + 'static {
-    /// Whether a response may turn out a failure in its trailers. Its leader then waits for those,
-    /// so that a stale response can still take its place.
+    /// Whether its responses have a `Date`.
     #[doc(hidden)]
-    const STATUS_COMES_LAST: bool = false;
+    const IS_DATED: bool = true;
+
+    /// Whether a body that begins with `chunks` is about to say in its trailers how the call went.
+    #[doc(hidden)]
+    fn is_status_near(&self, _request: &request::Parts, _chunks: &[Bytes]) -> bool {
+        false
+    }
 
     /// Checks its own options, once all are known.
     #[doc(hidden)]
@@ -112,7 +118,6 @@ pub enum Conclusion {
     NotFound,
     Rejected,
     Failure,
-    Stream,
 }
 
 /// A dialect whose requests are named by their URLs.

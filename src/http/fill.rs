@@ -95,7 +95,9 @@ where
             response.await
         });
         let Some(result) = call.await_origin(result.catch_unwind()).await else { return };
-        let again = |call: &Call<Http<D>, Self::Response>| {
+        let mut spare = Some((inner, remake));
+        let mut again = |call: &Call<Http<D>, Self::Response>| {
+            let (inner, remake) = spare.take()?;
             let body = remake.body(&keyed).filter(|_| call.has_leader())?;
             Some(Self { inner, request: keyed.clone(), body, remake, is_warming })
         };
@@ -171,9 +173,12 @@ where
             _ => {}
         }
         let may_keep = may_keep && keyed.may_store();
-        let collector = ResponseCollector::new(call, &keyed, may_keep, variant, |response| {
+        let own_request = (keyed.is_range() && !is_warming).then(|| again(call)).flatten();
+        let mut collector = ResponseCollector::new(call, &keyed, may_keep, variant, |response| {
             Led::Answer(Ok(response))
         });
+        collector.own_request = own_request.map(|it| Led::GoAlone(it, Reason::TooLarge, None));
+        collector.is_warming = is_warming;
         collector.receive(Response::from_parts(head, body), judgement).await;
     }
 }

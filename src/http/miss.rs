@@ -12,7 +12,6 @@ use http_body::Body;
 use tower::{BoxError, ServiceExt};
 use tower_service::Service;
 
-use super::body::declared_length;
 use super::bypass::{Bypass, refusal};
 use super::collector::ResponseCollector;
 use super::dialect::Dialect;
@@ -24,7 +23,7 @@ use super::retry::{OwnResult, Retry};
 use super::{CacheStatus, GuardBody, Http};
 use crate::engine::{Alone, Miss, Served};
 use crate::freshness::Lifetimes;
-use crate::future;
+use crate::future::{self, Finish};
 use crate::label::Label;
 use crate::layer::Guard;
 use crate::observe::{Reason, WarmOutcome};
@@ -116,6 +115,15 @@ impl<D: Dialect> HttpMiss<D> {
                         reporting,
                         found.age,
                     ),
+                    Served::Following(found, call) => {
+                        let stored = &found.entry.value;
+                        let mut response =
+                            stored.replay_as(CacheStatus::Collapsed, reporting, found.age);
+                        if let Some(seat) = &stored.arriving {
+                            *response.body_mut() = seat.read(call, false);
+                        }
+                        response
+                    }
                     Served::Failed(failure) => failure.replay::<D, _>(request, reporting),
                 };
                 tailor(&mut response, &request.rules, request.admitted, &request.head);
@@ -158,13 +166,15 @@ impl<D: Dialect> HttpMiss<D> {
         let reporting = engine.protocol.rules.reporting;
         // A call that fails, or whose caller leaves first, does not show that the key is uncacheable.
         let mut doubt = Doubt(retry.is_none().then_some(self));
-        let (head, body) =
+        let ((head, body), permit) =
             match engine.call_alone(self.route(), why.count(), || inner.oneshot(request)).await {
-                Ok(result) => result?.into_parts(),
+                Ok((result, permit)) => (result?.into_parts(), permit),
                 Err(shed) => return Ok(refusal::<D, Out>(shed, reporting)),
             };
-        let (status, judgement) =
-            (D::status(&head), self.judge_own(&head, body.size_hint().lower()));
+        // This is what the response would be taken for, had it come from a shared call.
+        let judgement =
+            engine.protocol.rules.judge(&head, &Exchange::of::<D>(&self.request, &head));
+        let status = D::status(&head);
         let own_result = match judgement {
             Judgement::Failure(_) => OwnResult::Failed,
             // A caller that is sent elsewhere, as the shared call was, has not succeeded.
@@ -191,20 +201,9 @@ impl<D: Dialect> HttpMiss<D> {
         }
         let mut response = Response::from_parts(head, GuardBody::inner(body));
         reason.inspect(|reason| reporting.report(CacheStatus::NotShared(*reason), &mut response));
-        Ok(response)
-    }
-
-    /// What a caller's own response would be taken for, had it come from a shared call.
-    fn judge_own(&self, response: &http::response::Parts, least_length: u64) -> Judgement {
-        let rules = &self.guard.engine.protocol.rules;
-        match rules.judge(response, &Exchange::of::<D>(&self.request, response)) {
-            Judgement::Shareable(_)
-                if !rules.fits(declared_length(&response.headers).unwrap_or(least_length)) =>
-            {
-                Judgement::Unshareable(Reason::TooLarge)
-            }
-            judgement => judgement,
-        }
+        let mut answer = Ok(response);
+        permit.into_iter().for_each(|permit| Bypass::<D>::keep_permit(&mut answer, permit));
+        answer
     }
 
     /// Stores `response` as this request's answer, if the rules allow.
@@ -221,7 +220,7 @@ impl<D: Dialect> HttpMiss<D> {
         let variant = judgement.vary().map(|vary| (vary.clone(), request.variant_key(vary)));
         let collector =
             ResponseCollector::new(&mut call, request, request.may_store(), variant, drop);
-        collector.receive(Response::from_parts(head, GuardBody::inner(body)), judgement).await;
+        collector.insert(Response::from_parts(head, GuardBody::inner(body)), judgement).await;
         call.outcome()
     }
 
@@ -289,6 +288,10 @@ impl<D: Dialect> Miss<Http<D>> for HttpMiss<D> {
         self.guard.accepts(*admitted, *audience, head, stored, stored_for)
     }
 
+    fn wants_part(&self) -> bool {
+        self.request.is_range()
+    }
+
     fn may_store(&self) -> bool {
         self.request.may_store()
     }
@@ -299,8 +302,6 @@ impl<D: Dialect> Miss<Http<D>> for HttpMiss<D> {
         match reason {
             Reason::Nested => false,
             Reason::Status | Reason::Caller => is_in_doubt,
-            // A range may be a small part of a whole that is too large to fetch for nothing.
-            Reason::TooLarge | Reason::Stream if self.request.is_range() => false,
             _ => self.request.is_sent_whole() || is_in_doubt,
         }
     }

@@ -37,6 +37,7 @@ use http::{HeaderName, StatusCode};
 
 use self::advice::Advice;
 use self::audience::Audiences;
+use self::body::Cover;
 pub use self::body::GuardBody;
 pub use self::body_keyed::{Bodies, BodyKeyed};
 pub use self::bypass::Bypass;
@@ -50,7 +51,7 @@ pub use self::status::CacheStatus;
 use self::status::Reporting;
 use crate::ConfigError;
 use crate::freshness::Lifetimes;
-use crate::memory::Capacity;
+use crate::memory::{Capacity, Charge};
 use crate::protocol::{Protocol, Sealed};
 use crate::sync::{Mutex, lock};
 
@@ -81,6 +82,8 @@ pub(crate) struct Rules {
     max_body: Option<usize>,
     max_request_body: usize,
     stream_after: Duration,
+    /// How long a body of unknown length is waited for by those who need it whole.
+    patience: Duration,
     reporting: Reporting,
     advice: Advice,
 }
@@ -93,7 +96,8 @@ impl<D> Http<D> {
             targeted_fields: Vec::new(),
             max_body: None,
             max_request_body: 1 << 20,
-            stream_after: Duration::from_millis(500),
+            stream_after: Duration::from_secs(5),
+            patience: Duration::from_millis(500),
             reporting: Reporting { header: true, extension: false },
             advice: Advice::new(),
         };
@@ -140,6 +144,14 @@ impl<D: Dialect> Protocol for Http<D> {
         failure.retry_after
     }
 
+    fn can_revalidate(stored: &Stored) -> bool {
+        stored.has_validator()
+    }
+
+    fn track_readers(stored: &mut Stored, budget: Charge) {
+        stored.cover = Cover::over(&mut stored.content.body, &budget);
+    }
+
     fn failure_size(&self, failure: &Failure) -> usize {
         failure.heap_size()
     }
@@ -160,7 +172,7 @@ impl<D: Dialect> Protocol for Http<D> {
             let problem = format_args!("{max_body} bytes is over a quarter of `capacity`, {total}");
             return Err(ConfigError::new("max_body", problem));
         }
-        // A full store must leave room to buffer the body that would replace an entry.
+        // A full store leaves some room, so that the usual buffers evict nothing.
         Ok(Capacity::Bytes { total, headroom: max_body.max(total / 8) })
     }
 }

@@ -189,7 +189,6 @@ where
         Verdict::Shareable(Shareable {
             value: value.clone(),
             expiry: Expiry { lifetime, ..Expiry::default() },
-            keep_expired: false,
             tags,
             heap_size: self.heap_size(value),
             variant: None,

@@ -79,7 +79,9 @@ where
                 false => guard.engine.serve(&miss, fill, &guard.lifetimes).await,
             };
             match served {
-                Served::Shared(found) => Ok(found.entry.value.clone()),
+                Served::Shared(found) | Served::Following(found, _) => {
+                    Ok(found.entry.value.clone())
+                }
                 Served::Own(result) | Served::HandedBack(result) => result,
                 Served::Failed(failure) => Result::clone(&failure),
                 Served::Shed(shed) => Err(Error::shed(shed)),

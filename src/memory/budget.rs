@@ -1,4 +1,4 @@
-//! The one budget that the entries of all shards, and bodies being buffered, draw on.
+//! The one budget that the entries of all shards, and the bodies outside them, draw on.
 
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
@@ -29,16 +29,18 @@ pub(crate) struct Memory {
     total_limit: usize,
     stored: AtomicUsize,
     buffered: AtomicUsize,
+    /// Evicts entries until the budget holds.
+    evict: Box<dyn Fn() + Send + Sync>,
 }
 
 impl Memory {
-    pub fn new(capacity: Capacity) -> Self {
+    pub fn new(capacity: Capacity, evict: Box<dyn Fn() + Send + Sync>) -> Self {
         let (counts_bytes, total_limit, headroom) = match capacity {
             Capacity::Entries(entries) => (false, entries, 0),
             Capacity::Bytes { total, headroom } => (true, total, headroom),
         };
-        let (stored, buffered) = Default::default();
-        Self { counts_bytes, store_limit: total_limit - headroom, total_limit, stored, buffered }
+        let (store_limit, (stored, buffered)) = (total_limit - headroom, Default::default());
+        Self { counts_bytes, store_limit, total_limit, stored, buffered, evict }
     }
 
     pub fn used(&self) -> usize {
@@ -48,7 +50,8 @@ impl Memory {
     /// Whether the store would be too heavy if a shard's weight went from `before` to `after`.
     pub fn is_exceeded_by(&self, before: usize, after: usize) -> bool {
         let stored = (self.stored.load(Relaxed) + after).saturating_sub(before);
-        stored > self.store_limit || stored + self.buffered.load(Relaxed) > self.total_limit
+        let buffered = self.buffered.load(Relaxed).min(self.buffer_limit());
+        stored > self.store_limit || stored + buffered > self.total_limit
     }
 
     pub fn record(&self, before: usize, after: usize) {
@@ -57,35 +60,65 @@ impl Memory {
             self.stored.fetch_add(after.wrapping_sub(before), Relaxed);
         }
     }
+
+    /// The store keeps the last quarter, whatever buffers hold.
+    fn buffer_limit(&self) -> usize {
+        self.total_limit - self.total_limit / 4
+    }
 }
 
 /// A buffer's part of the budget, given back on drop.
-pub(crate) struct Charge {
+#[expect(missing_debug_implementations, reason = "unnameable by users")]
+pub struct Charge {
     memory: Arc<Memory>,
     amount: usize,
 }
 
 impl Charge {
-    pub fn new(memory: &Arc<Memory>) -> Self {
+    /// A buffer this small is never short of room, so that small pages go on when memory is spent.
+    pub(crate) const SMALL: usize = 16 << 10;
+
+    pub(crate) fn new(memory: &Arc<Memory>) -> Self {
         Self { memory: memory.clone(), amount: 0 }
     }
 
-    /// Raises the charge to `amount`, unless that would overdraw the budget.
-    #[must_use]
-    pub fn raise_to(&mut self, amount: usize) -> bool {
-        let Memory { total_limit, stored, buffered, .. } = &*self.memory;
-        let (more, room) =
-            (amount.saturating_sub(self.amount), total_limit.saturating_sub(stored.load(Relaxed)));
-        let within = |used: usize| used.checked_add(more).filter(|&used| used <= room);
-        let is_raised = more == 0 || buffered.fetch_update(Relaxed, Relaxed, within).is_ok();
-        self.amount += if is_raised { more } else { 0 };
-        is_raised
+    /// An empty charge on the same budget.
+    pub(crate) fn another(&self) -> Self {
+        Self::new(&self.memory)
+    }
+
+    /// It cannot fail, since the bytes are there already. What a buffer can choose is to stop growing.
+    pub(crate) fn set(&mut self, amount: usize) {
+        let before = std::mem::replace(&mut self.amount, amount);
+        if before != amount {
+            self.memory.buffered.fetch_add(amount.wrapping_sub(before), Relaxed);
+        }
+    }
+
+    /// Evicts entries in favour of buffers, if that is due. No lock may be held.
+    pub(crate) fn make_room(&self) {
+        if self.memory.is_exceeded_by(0, 0) {
+            (self.memory.evict)();
+        }
+    }
+
+    /// Whether there is memory to spare for bytes that no reader has asked for yet.
+    pub(crate) fn is_ample(&self) -> bool {
+        self.memory.buffered.load(Relaxed) <= self.memory.total_limit / 4
+    }
+
+    /// Whether the buffer may go on growing. It must leave as much free as it holds, so the largest
+    /// stop first and there is room for a smaller one (Choudhury and Hahne's dynamic threshold).
+    pub(crate) fn has_room(&self) -> bool {
+        let Self { memory, amount } = self;
+        *amount <= Self::SMALL.max(memory.total_limit / 1024)
+            || memory.buffered.load(Relaxed) + amount <= memory.buffer_limit()
     }
 }
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        self.memory.buffered.fetch_sub(self.amount, Relaxed);
+        self.set(0);
     }
 }
 

@@ -108,6 +108,10 @@ impl<T> Table<T> {
         }
     }
 
+    pub fn hashes(&self) -> Vec<u64> {
+        self.slots.keys().copied().collect()
+    }
+
     pub fn into_items(self) -> impl ExactSizeIterator<Item = T> {
         self.slots.into_values().map(|slot| slot.item)
     }

@@ -6,6 +6,6 @@
 mod budget;
 mod eviction;
 
-pub use self::budget::Capacity;
-pub(crate) use self::budget::{Charge, Memory, key_size};
+pub use self::budget::{Capacity, Charge};
+pub(crate) use self::budget::{Memory, key_size};
 pub(crate) use self::eviction::Table;

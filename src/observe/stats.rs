@@ -41,7 +41,7 @@ pub struct Stats {
 
     /// Responses in the store.
     pub entries: usize,
-    /// The memory in use, unless `capacity` counts entries.
+    /// The memory that entries and bodies being read take, unless `capacity` counts entries.
     pub bytes: Option<usize>,
     /// Calls to the inner service that are running, apart from bypasses.
     pub fills_in_flight: usize,

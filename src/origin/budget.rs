@@ -28,7 +28,8 @@ pub struct OriginBudget(pub(super) Arc<Scheduler>);
 pub struct OriginBudgetBuilder(Caps);
 
 impl OriginBudgetBuilder {
-    /// The most calls in progress at a time. A stream stops counting when its waiters are let go.
+    /// The most calls in progress at a time. A call counts until its body ends, or its readers have
+    /// taken nothing for 10 s. Event streams and upgrades stop counting at their heads.
     pub fn max_concurrent(mut self, calls: usize) -> Self {
         self.0.max_concurrent = Some(calls);
         self

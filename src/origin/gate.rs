@@ -9,7 +9,7 @@ use tokio::sync::oneshot;
 
 use super::breaker::BreakerPermit;
 use super::scheduler::{Caps, LaneId, Place, Scheduler, Slot};
-use super::{Breaker, OriginBudget, Route};
+use super::{BodyPermit, Breaker, OriginBudget, Route};
 
 /// The error of a request that was turned away to protect the origin.
 ///
@@ -226,6 +226,17 @@ impl OriginPermit {
     /// Says how its call went, and whether a caller had stayed. A call that is dropped first counts as wasted.
     pub fn conclude(&mut self, has_succeeded: bool, is_wanted: bool) {
         self.slot.iter_mut().for_each(|slot| slot.conclude(has_succeeded, is_wanted));
+    }
+
+    /// What is left of the permit of a call that has succeeded, while its body goes at a reader's pace.
+    /// That pace says nothing of the origin, so the call leaves its lane and only a cap still counts it.
+    pub fn for_body(self) -> Option<BodyPermit> {
+        let mut slot = self.slot?;
+        slot.conclude(true, true);
+        slot.is_capped().then(|| {
+            slot.release(false);
+            BodyPermit::new(slot)
+        })
     }
 }
 

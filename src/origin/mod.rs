@@ -1,7 +1,11 @@
 //! Limits on the load that reaches the origin.
 
+// Only HTTP has bodies.
+#![cfg_attr(not(feature = "http"), allow(dead_code))]
+
 mod background;
 mod backoff;
+mod body_permit;
 mod breaker;
 mod budget;
 mod gate;
@@ -13,6 +17,9 @@ mod scheduler;
 
 pub(crate) use background::{Background, BackgroundPermit};
 pub(crate) use backoff::Backoff;
+pub use body_permit::BodyPermit;
+#[cfg(feature = "http")]
+pub(crate) use body_permit::STALL;
 pub(crate) use breaker::Breaker;
 pub use breaker::{CircuitBreaker, CircuitState};
 pub use budget::{OriginBudget, OriginBudgetBuilder};

@@ -228,6 +228,7 @@ impl Scheduler {
             began: now,
             has_succeeded: None,
             was_queued: false,
+            is_in_lane: true,
             is_wanted: false,
         }
     }
@@ -370,6 +371,7 @@ pub(super) struct Slot {
     /// It is `None` until its call has an answer.
     has_succeeded: Option<bool>,
     was_queued: bool,
+    is_in_lane: bool,
     /// Whether its call has ended with a caller still there.
     is_wanted: bool,
 }
@@ -378,31 +380,42 @@ impl Slot {
     pub fn conclude(&mut self, has_succeeded: bool, is_wanted: bool) {
         (self.has_succeeded, self.is_wanted) = (Some(has_succeeded), is_wanted);
     }
-}
 
-impl Drop for Slot {
-    fn drop(&mut self) {
+    pub fn is_capped(&self) -> bool {
+        self.scheduler.caps.max_concurrent.is_some()
+    }
+
+    /// Gives up the call's place in its lane, and if it `has_ended`, that under the caps too.
+    pub fn release(&mut self, has_ended: bool) {
         let (scheduler, now) = (&self.scheduler, Instant::now());
         let mut state = lock(&scheduler.state);
-        state.running -= 1;
-        let ran = now - self.began;
-        let ending = match self.has_succeeded {
-            Some(true) => Ending::Succeeded(ran),
-            Some(false) => Ending::Failed(ran),
-            None => Ending::Dropped(ran),
-        };
-        let lane = scheduler.lane(&mut state, self.lane, now);
-        lane.end(self.sample, ending, now);
-        if self.was_queued {
-            lane.queue.note_end(self.is_wanted);
+        state.running -= usize::from(has_ended);
+        if std::mem::take(&mut self.is_in_lane) {
+            let ran = now - self.began;
+            let ending = match self.has_succeeded {
+                Some(true) => Ending::Succeeded(ran),
+                Some(false) => Ending::Failed(ran),
+                None => Ending::Dropped(ran),
+            };
+            let lane = scheduler.lane(&mut state, self.lane, now);
+            lane.end(self.sample, ending, now);
+            if self.was_queued {
+                lane.queue.note_end(self.is_wanted);
+            }
+            scheduler.relist(&mut state, self.lane);
         }
-        scheduler.relist(&mut state, self.lane);
         let state = scheduler.hand_out(state, now);
         // Only the dispatcher knows when the pace allows the next call.
         if scheduler.caps.per_second.is_some() && state.dispatcher.is_some() {
             drop(state);
             scheduler.changed.notify_waiters();
         }
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        self.release(true);
     }
 }
 

@@ -21,6 +21,7 @@ for_every_protocol!(
     failed_refreshes_back_off_by_doubling,
     hung_refreshes_give_way_to_new_ones,
     forever_overflows_nothing,
+    expired_entries_are_released_with_no_traffic,
     busy_traffic_refreshes_at_once_and_stops_at_the_limit,
     busy_traffic_does_not_answer_a_refresh_from_its_own_entry,
 );
@@ -221,4 +222,17 @@ async fn busy_traffic_does_not_answer_a_refresh_from_its_own_entry(protocol: Pro
     opening.add_permits(1);
     sleep(secs(1)).await;
     assert_eq!(get(&guard, 1).await.unwrap(), "v2");
+}
+
+async fn expired_entries_are_released_with_no_traffic(protocol: Protocol) {
+    let (rig, guard) = protocol.set_up(Options::default(), &Origin::versions(ms(0)));
+    for keys in [0..10_000, 10_000..10_100] {
+        for key in keys {
+            get(&guard, key).await.unwrap();
+        }
+        sleep(secs(100)).await;
+    }
+    assert_eq!(rig.stats().entries, 100, "they may still be served stale");
+    sleep(secs(60)).await;
+    assert_eq!((rig.stats().entries, rig.stats().bytes.unwrap_or(0)), (0, 0));
 }

@@ -13,6 +13,7 @@ crate::trials!(
     every_protocol_shares_failures_and_keeps_private_responses,
     early_and_scheduled_refreshes_are_once_a_fleet,
     shared_hits_spend_no_budget,
+    a_body_too_large_to_store_makes_one_call_on_each_node,
     the_link_outlives_the_runtime_that_built_the_guard,
     a_shared_entry_goes_with_its_source,
     a_warmed_page_serves_every_address_on_every_node,
@@ -78,6 +79,16 @@ async fn every_protocol_shares_failures_and_keeps_private_responses() {
             30
         );
     }
+}
+
+async fn a_body_too_large_to_store_makes_one_call_on_each_node() {
+    let (redis, page) = (Redis::start().await, "x".repeat(200_000));
+    let of_origin = page.clone();
+    let origin = Origin::new(move |_, _| after(ms(500), Ok(of_origin.clone())));
+    let nodes: [_; 3] =
+        fleet(Protocol::Http, &redis, Options { bytes: 1 << 20, ..Options::default() }, &origin);
+    assert!(ask_all(&nodes, 1).await == vec![page; 30]);
+    assert_eq!(origin.calls(), 3);
 }
 
 async fn early_and_scheduled_refreshes_are_once_a_fleet() {

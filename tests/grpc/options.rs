@@ -63,16 +63,12 @@ fn mistakes_are_named() {
         (named("/shop.Catalog/*"), "is not a method name"),
         (named("/a/b/c"), "is not a method name"),
         (StampedeGuardLayer::grpc([""; 0]), "no method"),
-        (
-            named("/shop.Catalog/Watch").check_against(DESCRIPTORS),
-            "\"/shop.Catalog/Watch\" is a streaming method",
-        ),
-        (named("/shop.Catalog/Total").check_against(DESCRIPTORS), "is a streaming method"),
+        (named("/shop.Catalog/Total").check_against(DESCRIPTORS), "takes a stream of requests"),
         (named("/Catalog/GetProduct").check_against(DESCRIPTORS), "is not in the descriptors"),
         (
             StampedeGuardLayer::grpc_from_descriptors(DESCRIPTORS)
                 .method("shop.Catalog/Browse", |it| it),
-            "is a streaming method",
+            "takes a stream of requests",
         ),
         (
             StampedeGuardLayer::grpc_from_descriptors("syntax = \"proto3\";"),

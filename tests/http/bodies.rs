@@ -15,7 +15,7 @@ use crate::site::*;
 
 /// A body of unknown length. Each part comes after `pause`; `error`, `panic` and `trailers` are
 /// what they say.
-fn parts(
+pub fn parts(
     pause: Duration,
     parts: impl IntoIterator<Item = &'static str, IntoIter: Send + 'static>,
 ) -> Body {
@@ -33,7 +33,7 @@ fn parts(
     })))
 }
 
-async fn next_data(body: &mut Body) -> Bytes {
+pub async fn next_data(body: &mut Body) -> Bytes {
     body.frame().await.unwrap().unwrap().into_data().unwrap()
 }
 
@@ -55,20 +55,21 @@ async fn trailers_are_kept_and_never_become_headers() {
 
 #[tokio::test(start_paused = true)]
 async fn a_broken_body_is_never_stored_or_shown_as_complete() {
-    for pause in [Duration::ZERO, WORK] {
+    // Nobody has begun to follow a body that breaks at once, so a waiter tries again.
+    for (pause, waiters) in [(Duration::ZERO, "whole"), (WORK, "broken")] {
         let site = Site::new(usual(), move |call, _| {
             response(200, &[], parts(pause, ["wh", if call == 1 { "error" } else { "ole" }]))
         });
-        assert_eq!(bodies(&site.crowd(4).await), ["broken", "whole", "whole", "whole"]);
+        assert_eq!(bodies(&site.crowd(4).await), ["broken", waiters, waiters, waiters]);
         assert_eq!((site.get().await.body.as_str(), site.calls()), ("whole", 2));
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_body_shorter_than_its_content_length_is_not_shared() {
+async fn a_body_shorter_than_its_content_length_is_broken() {
     let site =
         Site::new(usual(), |_, _| response(200, &[("content-length", "5")], parts(WORK, ["wh"])));
-    assert_eq!(site.crowd(4).await.iter().filter(|got| got.status == 502).count(), 2);
+    assert_eq!(bodies(&site.crowd(4).await), ["broken"; 4]);
     tokio::time::sleep(secs(1)).await;
     assert_eq!(site.get().await.cache_status(), "fwd=miss");
 }
@@ -80,14 +81,13 @@ async fn a_panic_in_a_body_resumes_in_its_reader() {
     });
     let (leader, waiter) = (site.start(request("/", &[])), site.start(request("/", &[])));
     assert!(leader.await.unwrap_err().is_panic());
-    assert_eq!(waiter.await.unwrap().body, "whole");
+    assert_eq!([waiter.await.unwrap().body, site.get().await.body], ["broken", "whole"]);
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_endless_body_flows_and_is_not_cut() {
-    let half_second = Duration::from_millis(500);
-    for (media_type, first_wait) in
-        [("text/event-stream", Duration::ZERO), ("application/x-ndjson", half_second)]
+    for (media_type, first_wait, calls) in
+        [("text/event-stream", WORK, 4), ("application/x-ndjson", Duration::ZERO, 2)]
     {
         let site = Site::new(usual(), move |_, _| {
             response(200, &[("content-type", media_type)], parts(WORK, std::iter::repeat("tick")))
@@ -102,12 +102,9 @@ async fn an_endless_body_flows_and_is_not_cut() {
             }
             first
         };
-        assert_eq!(tokio::join!(biased; listen(), listen()), (2 * WORK, 3 * WORK + first_wait));
-        assert_eq!(
-            tokio::join!(biased; listen(), listen()),
-            (2 * WORK, 2 * WORK),
-            "later ones skip the queue"
-        );
+        assert_eq!(tokio::join!(biased; listen(), listen()), (2 * WORK, 2 * WORK + first_wait));
+        assert_eq!(tokio::join!(biased; listen(), listen()), (2 * WORK, 2 * WORK),);
+        assert_eq!(site.calls(), calls);
     }
 }
 
@@ -128,15 +125,16 @@ async fn a_stream_ends_with_its_client() {
         sleep(patience).await;
         assert_eq!(Arc::strong_count(&open), 2);
         drop(body);
-        sleep(secs(1)).await;
+        // Until `stream_after` it may be a page that is worth finishing.
+        sleep(secs(5).saturating_sub(patience) + WORK).await;
         assert_eq!(Arc::strong_count(&open), 1);
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_slow_body_releases_its_waiters_and_is_still_stored() {
+async fn a_slow_body_is_shared_and_stored() {
     let site = Site::new(usual(), |_, _| response(200, &[], parts(secs(1), ["a", "b"])));
-    assert_eq!((bodies(&site.crowd(3).await), site.calls()), (vec!["ab"; 3], 3));
+    assert_eq!((bodies(&site.crowd(3).await), site.calls()), (vec!["ab"; 3], 1));
     assert_eq!(site.get().await.cache_status(), "hit");
 
     sleep(secs(61)).await;
@@ -148,7 +146,7 @@ async fn a_slow_body_releases_its_waiters_and_is_still_stored() {
         );
         sleep(WORK * 6).await;
     }
-    assert_eq!((site.get().await.cache_status().as_str(), site.calls()), ("hit", 4));
+    assert_eq!((site.get().await.cache_status().as_str(), site.calls()), ("hit", 2));
 }
 
 #[tokio::test(start_paused = true)]
@@ -175,7 +173,7 @@ async fn a_leader_that_reads_slowly_or_never_holds_nobody_back() {
 #[tokio::test(start_paused = true)]
 async fn max_body_is_exact_and_larger_bodies_pass_whole() {
     for length in [&[][..], &[("content-length", "6")]] {
-        for (limit, calls) in [(6, 1), (5, 4), (0, 4)] {
+        for (limit, calls) in [(6, 1), (5, 2), (0, 2)] {
             let site = Site::new(usual().max_body(limit), move |_, _| {
                 response(200, length, parts(WORK, ["ab", "cd", "ef", "trailers"]))
             });
@@ -232,5 +230,5 @@ async fn nobody_waits_for_a_body_that_is_declared_too_large() {
     });
     let began = Instant::now();
     assert_eq!(bodies(&site.crowd(3).await), ["page"; 3]);
-    assert_eq!(began.elapsed(), secs(5) + 2 * WORK);
+    assert_eq!(began.elapsed(), secs(5) + WORK);
 }

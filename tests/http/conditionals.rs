@@ -140,15 +140,6 @@ async fn if_range_needs_the_very_same_strong_validator() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn ranges_of_an_oversized_body_reach_the_origin_after_the_first() {
-    let site = digits(usual().max_body(5));
-    let range = [("range", "bytes=4-7")];
-    assert_eq!(site.send("/", &range).await.body, "4567");
-    site.all([request("/", &range), request("/", &range)]).await;
-    assert_eq!([2, 3].map(|call| text(&site.seen(call).headers, "range")), ["bytes=4-7"; 2]);
-}
-
-#[tokio::test(start_paused = true)]
 async fn a_tag_without_quotes_matches_its_echo() {
     let site = Site::versions(usual(), 200, &[("etag", "a")]);
     assert_eq!(site.send("/", &[("if-none-match", "a")]).await.status, 304);

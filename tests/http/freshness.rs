@@ -280,7 +280,7 @@ fn a_hot_response_is_the_same_on_every_thread() {
         for _ in 0..20_000 {
             let got = site.get().await;
             assert_eq!([got.header("x-a"), got.cache_status(), got.body], ["1, 2", "hit", "v1"]);
-            assert!(got.headers.len() == 5 && got.headers.contains_key("age"));
+            assert!(got.headers.len() == 6 && got.headers.contains_key("age"));
         }
     };
     std::thread::scope(|scope| _ = [(); 3].map(|()| scope.spawn(|| runtime().block_on(hammer()))));

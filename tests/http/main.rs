@@ -1,5 +1,7 @@
 //! The HTTP layer, through its public interface.
 
+#[path = "../support/feed.rs"]
+mod feed;
 #[path = "../support/log.rs"]
 mod log;
 #[path = "../support/subscriber.rs"]
@@ -9,6 +11,7 @@ mod advice;
 mod bad_days;
 mod bodies;
 mod body_keys;
+mod body_memory;
 mod company;
 mod conditionals;
 mod echo;
@@ -21,11 +24,14 @@ mod lists;
 mod overload;
 mod properties;
 mod public;
+mod readers;
 mod revalidation;
 mod routing;
 mod scopes;
 mod sharing;
 mod site;
+mod streams;
+mod streams_on_sockets;
 mod variants;
 mod visitors;
 mod warming;

@@ -46,9 +46,13 @@ async fn bypassed_requests_count_only_by_choice() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_open_stream_does_not_hold_the_budget() {
+async fn an_event_stream_does_not_hold_the_budget() {
     let endless = |_, _: &_| {
-        response(200, &[], Body::from_stream(stream::pending::<Result<String, String>>()))
+        response(
+            200,
+            &[("content-type", "text/event-stream")],
+            Body::from_stream(stream::pending::<Result<String, String>>()),
+        )
     };
     let site =
         Site::new(usual().budget(OriginBudget::builder().max_concurrent(1).build()), endless);

@@ -6,7 +6,7 @@ use super::guard::CallGuard;
 use super::stack::CallStack;
 use crate::engine::context::Context;
 use crate::observe::Count;
-use crate::origin::{Admission, OriginPermit, Refusal, Route, Shed};
+use crate::origin::{Admission, BodyPermit, OriginPermit, Refusal, Route, Shed};
 use crate::protocol::Protocol;
 
 impl<P: Protocol> CallGuard<P> {
@@ -44,7 +44,7 @@ pub(in crate::engine) async fn call_alone<F: Future>(
     route: Route,
     count: Option<Count>,
     call: impl FnOnce() -> F,
-) -> Result<F::Output, Shed> {
+) -> Result<(F::Output, Option<BodyPermit>), Shed> {
     let (observer, gate) = (&context.observer, &context.settings.gate);
     let tally = observer.tally(count.is_some());
     let permit = match CallStack::holds_permit_of(gate.budget_id()) {
@@ -64,6 +64,5 @@ pub(in crate::engine) async fn call_alone<F: Future>(
     let _in_flight = matches!(count, Some(Count::Miss)).then(|| observer.begin_origin_call());
     // The box spares the many requests that never get here the room for this future.
     let output = Box::pin(CallStack::enter(None, gate.budget_id(), call())).await;
-    permit.conclude(true, true);
-    Ok(output)
+    Ok((output, permit.for_body()))
 }

@@ -16,6 +16,9 @@ use crate::observe::{Count, Reason, Source};
 use crate::origin::{OriginPermit, Route};
 use crate::protocol::Protocol;
 
+/// Requests for parts of a value go straight to the origin for this long after it has proved too large.
+const OVERSIZED_FOR: Duration = Duration::from_secs(60);
+
 /// The right and the duty to make a flight's next call. Dropping it passes both to a waiter.
 pub(in crate::engine) struct CallGuard<P: Protocol> {
     pub(super) context: Handle<P>,
@@ -101,6 +104,7 @@ impl<P: Protocol> CallGuard<P> {
         }
         match verdict {
             Verdict::Shareable(shareable) => return self.share(shareable, lifetimes),
+            Verdict::Unkept(reason, variant) => self.end_unkept(reason, variant),
             Verdict::Unshareable(reason) => self.end_as_uncacheable(reason),
             Verdict::Rejected(reason) => {
                 let last_error =
@@ -139,10 +143,8 @@ impl<P: Protocol> CallGuard<P> {
             0 => told,
             setbacks => backoff.brief().pause(setbacks, context.draw()).max(told),
         };
-        let has_fallback =
-            self.previous.as_ref().is_some_and(|entry| entry.stage(entry.age()) != Stage::Expired);
-        let mut marker =
-            (!has_fallback && !pause.is_zero()).then(|| self.setback(failure.clone(), pause));
+        let mut marker = (!self.has_fallback() && !pause.is_zero())
+            .then(|| self.setback(failure.clone(), pause));
         let (hash, sequence, was_probe) = (self.flight.key().hash, self.sequence, self.probe > 0);
         self.is_setback = true;
         self.end(|shard, is_listed| {
@@ -156,14 +158,46 @@ impl<P: Protocol> CallGuard<P> {
         });
     }
 
+    pub(super) fn has_fallback(&self) -> bool {
+        self.previous.as_ref().is_some_and(|entry| entry.stage(entry.age()) != Stage::Expired)
+    }
+
+    /// A value that has outgrown the store, or that was to be inserted, takes the key's entry with it.
+    fn end_unkept(&mut self, reason: Reason, variant: Option<(P::VariantRule, P::Key)>) {
+        let (mut markers, (rule, key)) = (Vec::new(), variant.unzip());
+        if reason == Reason::TooLarge {
+            let key = key.unwrap_or_else(|| self.flight.key().key.clone());
+            let kind = MarkerKind::Oversized(Instant::now() + OVERSIZED_FOR);
+            markers
+                .extend(rule.map(|it| self.marker(&self.flight.to.base, MarkerKind::Variants(it))));
+            markers.push(self.purgeable_marker(key, kind, 0));
+        } else if self.previous.as_ref().is_some_and(|it| it.refresh_errors().retry_at <= it.age())
+        {
+            self.context.back_off(self.previous.as_ref(), RefreshError::Refused, Duration::ZERO);
+        }
+        let (hash, sequence, is_insert) = (self.flight.key().hash, self.sequence, !self.is_started);
+        self.end(|shard, is_listed| {
+            is_insert.then(|| shard.remove(hash, sequence));
+            if is_listed {
+                markers.drain(..).for_each(|marker| _ = shard.put(marker));
+            }
+            CallEnd::Unkept(reason, shard.next_sequence())
+        });
+    }
+
     fn setback(&self, failure: Arc<P::Failure>, pause: Duration) -> Prepared<P> {
         let size = size_of::<P::Failure>() + self.context.protocol.failure_size(&failure);
         let setback =
             Setback { failure, count: self.setbacks.saturating_add(1), at: Instant::now(), pause };
-        let marker =
-            Marker::new(self.flight.key().key.clone(), self.sequence, MarkerKind::Setback(setback));
-        let labels = self.labels_with(Vec::new());
-        self.context.store.prepare(Item::Marker(Box::new(Marker { labels, ..marker })), size)
+        self.purgeable_marker(self.flight.key().key.clone(), MarkerKind::Setback(setback), size)
+    }
+
+    fn purgeable_marker(&self, key: P::Key, kind: MarkerKind<P>, size: usize) -> Prepared<P> {
+        let marker = Marker {
+            labels: self.labels_with(Vec::new()),
+            ..Marker::new(key, self.sequence, kind)
+        };
+        self.context.store.prepare(Item::Marker(Box::new(marker)), size)
     }
 
     /// Marks the key uncacheable, in place of any entry that it had, and sends the waiters off.
@@ -190,8 +224,7 @@ impl<P: Protocol> CallGuard<P> {
     }
 
     fn share(&mut self, shareable: Shareable<P>, lifetimes: &Lifetimes) -> bool {
-        let Shareable { value, mut expiry, keep_expired, mut tags, heap_size, variant } = shareable;
-        tags.extend(self.is_started.then(sources_read).into_iter().flatten());
+        let Shareable { value, mut expiry, tags, heap_size, variant } = shareable;
         // A missing thing is kept only once it is asked for again, so that one who then makes it finds it.
         if let Some(brief) = expiry.if_hot(lifetimes) {
             let was_just_kept =
@@ -203,19 +236,17 @@ impl<P: Protocol> CallGuard<P> {
         }
         let now = Instant::now();
         let freshness = Freshness::new(expiry, lifetimes, now - self.started, self.context.draw());
-        let keep =
-            freshness.is_some_and(|it| keep_expired || it.stage(Duration::ZERO) != Stage::Expired);
-        let mut version = 0;
-        if let Some(tier) = &self.context.tier {
-            tags.iter_mut().for_each(|tag| *tag = tier.digest(tag));
-            version = self.flight.read(State::lease_version);
-        }
+        let keep = freshness.is_some_and(|it| {
+            P::can_revalidate(&value) || it.stage(Duration::ZERO) != Stage::Expired
+        });
+        let version =
+            self.context.tier.as_ref().map_or(0, |_| self.flight.read(State::lease_version));
         let (variant_rule, key) = variant.unzip();
         let entry = Entry {
             // A variant's response that declares no rule stays that variant's (RFC 9111, 4.1).
             key: key.unwrap_or_else(|| self.flight.key().key.clone()),
             value,
-            labels: self.labels_with(tags),
+            labels: self.labels_of_response(tags),
             version,
             sequence: self.sequence,
             freshness: freshness.unwrap_or_default(),
@@ -230,6 +261,15 @@ impl<P: Protocol> CallGuard<P> {
             self.context.purge_dependents_of(self.flight.to.base.hash, &self.flight.to.labels);
         }
         is_stored
+    }
+
+    /// The labels of a response with these tags, which the sources that it was built from add to.
+    pub(super) fn labels_of_response(&self, mut tags: Vec<Label>) -> Box<[Label]> {
+        tags.extend(self.is_started.then(sources_read).into_iter().flatten());
+        if let Some(tier) = &self.context.tier {
+            tags.iter_mut().for_each(|tag| *tag = tier.digest(tag));
+        }
+        self.labels_with(tags)
     }
 
     pub(super) fn labels_with(&self, tags: Vec<Label>) -> Box<[Label]> {
@@ -295,7 +335,7 @@ impl<P: Protocol> Drop for CallGuard<P> {
     fn drop(&mut self) {
         if !self.has_ended {
             match self.flight.read(State::unshared) {
-                // The call was a stream, so the marker spares the next crowd the wait for one.
+                // A probe that is dropped leaves its key uncacheable.
                 Some(reason) => self.end_as_uncacheable(reason),
                 None => self.end(|_, _| CallEnd::Abandoned),
             }

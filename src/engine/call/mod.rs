@@ -1,9 +1,11 @@
 //! One call to the origin: it asks the [`tier`], waits for [`admission`], runs under a
-//! [`supervisor`], and ends through its [`guard`]. This file is the call as a protocol sees it.
+//! [`supervisor`], may [`offer`] a body that is still arriving, and ends through its [`guard`].
+//! This file is the call as a protocol sees it.
 
 mod admission;
 mod guard;
 mod lateness;
+mod offer;
 mod stack;
 mod supervisor;
 mod tier;
@@ -12,6 +14,7 @@ use std::any::Any;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use tokio::sync::oneshot;
 
 pub(super) use self::admission::call_alone;
@@ -22,9 +25,9 @@ use super::context::Context;
 use super::entry::Entry;
 use super::flight::{LeaderGuard, State};
 use super::miss::Verdict;
-use crate::freshness::{Lifetimes, Stage};
-use crate::observe::{Reason, WarmOutcome};
-use crate::origin::Refusal;
+use crate::freshness::Lifetimes;
+use crate::observe::WarmOutcome;
+use crate::origin::{BodyPermit, OriginPermit, Refusal};
 use crate::protocol::Protocol;
 
 /// A request that has yet to be sent to the origin.
@@ -55,6 +58,8 @@ pub(crate) struct Call<P: Protocol, R> {
     guard: CallGuard<P>,
     /// `None` for a refresh or an insert, and once the leader has had its reply.
     leader: Option<oneshot::Sender<Reply<R>>>,
+    /// What its task does once the call is over, with no supervisor.
+    pub sequel: Option<BoxFuture<'static, ()>>,
 }
 
 impl<P: Protocol, R> Call<P, R> {
@@ -63,7 +68,7 @@ impl<P: Protocol, R> Call<P, R> {
         lifetimes: Lifetimes,
         leader: Option<oneshot::Sender<Reply<R>>>,
     ) -> Self {
-        Self { lifetimes, guard, leader }
+        Self { lifetimes, guard, leader, sequel: None }
     }
 
     pub fn context(&self) -> &Context<P> {
@@ -119,6 +124,11 @@ impl<P: Protocol, R> Call<P, R> {
         self.guard.permit.take().into_iter().for_each(|mut permit| permit.conclude(true, true));
     }
 
+    /// Takes the call's permit, for a body that goes at its readers' pace.
+    pub fn permit_for_body(&mut self) -> Option<BodyPermit> {
+        self.guard.permit.take().and_then(OriginPermit::for_body)
+    }
+
     /// Counts a failed call that the leader made by itself as one of the flight's.
     pub fn count_error(&self) {
         self.guard.flight.apply(State::count_error);
@@ -141,26 +151,11 @@ impl<P: Protocol, R> Call<P, R> {
 
     /// Whether a stored entry could stand in for a failure.
     pub fn has_fallback(&self) -> bool {
-        self.previous().is_some_and(|entry| entry.stage(entry.age()) != Stage::Expired)
+        self.guard.has_fallback()
     }
 
     /// Keeps the call going for a leader that has its response but not yet all of the body.
     pub fn leader_guard(&self) -> LeaderGuard {
         LeaderGuard::new(&self.guard.flight, 0)
-    }
-
-    /// Sends the waiters off to make their own calls. This one's value can still be stored.
-    pub fn release_waiters(&mut self, reason: Reason) {
-        // The call may never end, and must not hold a part of the budget for good.
-        self.release_permit();
-        let CallGuard { context, flight, .. } = &self.guard;
-        context.settings.gate.record(flight.key().hash, false);
-        flight.apply(|state| state.release_waiters(reason));
-    }
-
-    /// Resolves when the call's value can no longer be stored.
-    pub fn voided(&self) -> impl Future<Output = ()> + use<P, R> {
-        let flight = self.guard.flight.clone();
-        async move { flight.until(|state| (!state.is_listed()).then_some(())).await }
     }
 }

@@ -78,7 +78,7 @@ pub(in crate::engine) fn task_of<P: Protocol, F: Fill<P>>(
             yield_until_spawned().await;
         }
         let (observer, started) = (&supervisor.context.observer, call.guard.started);
-        let _in_flight = observer.begin_origin_call();
+        let in_flight = observer.begin_origin_call();
         cause.inspect(|cause| observer.count(Count::Refresh(*cause)));
         let panic = {
             // Both futures are large, so they are pinned where they are made.
@@ -92,6 +92,11 @@ pub(in crate::engine) fn task_of<P: Protocol, F: Fill<P>>(
         if let Some(payload) = panic {
             call.send(Reply::Panic(payload));
             call.settle(Verdict::Failed(P::lost()));
+        }
+        if let Some(sequel) = call.sequel.take() {
+            drop((in_flight, call));
+            drop(supervisor);
+            sequel.await;
         }
     };
     let task = building(context.clone(), task);
@@ -156,7 +161,7 @@ impl<P: Protocol> Supervisor<P> {
     async fn watch(&self, mut background: Option<BackgroundPermit>) {
         let Context { settings, background: pool, .. } = &***self.context;
         let mut deadline = pin!(tokio::time::sleep(settings.fill_timeout));
-        let mut is_overdue = false;
+        let (mut is_timed, mut is_overdue) = (true, false);
         loop {
             let changed = self.flight.changed();
             let (is_attended, is_useful) =
@@ -177,9 +182,10 @@ impl<P: Protocol> Supervisor<P> {
             tokio::select! {
                 biased;
                 () = changed => {}
-                () = &mut deadline, if !is_overdue => {
-                    is_overdue = true;
-                    self.report_overdue();
+                () = &mut deadline, if is_timed => {
+                    is_timed = false;
+                    is_overdue = !self.flight.read(|state| state.is_receiving(self.sequence));
+                    is_overdue.then(|| self.report_overdue());
                 }
                 () = pool.cancelled(), if !is_attended => return,
                 // An overdue call that nobody awaits gives way to any call that needs its permits.
@@ -191,7 +197,7 @@ impl<P: Protocol> Supervisor<P> {
 
     /// Whether the call is worth finishing for the store alone.
     fn is_useful(&self, state: &State<P>, is_overdue: bool) -> bool {
-        // A stream whose waiters were released ends with its client, as it would without the guard.
+        // A stream ends with its clients, as it would without the guard.
         let may_be_stored = state.is_listed() && (self.is_refresh() || !state.is_streaming());
         // An overdue call of a schedule is dropped, so that the schedule's next does not overlap it.
         may_be_stored && !(is_overdue && self.cause == Some(Cause::Warming))

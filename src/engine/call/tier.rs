@@ -12,7 +12,7 @@ use crate::engine::entry::{Entry, History, RefreshError};
 use crate::engine::flight::{CallEnd, State};
 use crate::engine::store::MarkerKind;
 use crate::freshness::Stage;
-use crate::observe::Source;
+use crate::observe::{Reason, Source};
 use crate::protocol::Protocol;
 use crate::tier::{FetchedEntry, Question, TierReply};
 
@@ -80,6 +80,10 @@ impl<P: Protocol> CallGuard<P> {
                     self.flight.apply(State::count_error);
                     self.fail(failure);
                 }
+                // A body that the tier cannot carry may still be shared within each node.
+                TierReply::Unshareable(Reason::TooLarge | Reason::OutOfMemory | Reason::Stream) => {
+                    self.flight.apply(|state| state.tier_answered(self.sequence, None, false))
+                }
                 TierReply::Unshareable(reason) => self.end_as_uncacheable(reason),
                 TierReply::Variants(rule) => {
                     let mut marker =
@@ -109,7 +113,9 @@ impl<P: Protocol> CallGuard<P> {
     /// Stores another node's entry. Unless it is fresh, the waiters look for it in the store, and
     /// treat it as they would any stale entry.
     fn adopt(&mut self, fetched: FetchedEntry<P>) {
-        let FetchedEntry { value, freshness, tags, heap_size, version, is_soft_purged } = fetched;
+        let FetchedEntry { mut value, freshness, tags, heap_size, version, is_soft_purged } =
+            fetched;
+        P::track_readers(&mut value, self.context.charge());
         let (key, labels) = (self.flight.key().key.clone(), self.labels_with(tags));
         let (sequence, history) = (self.sequence, History::starting(Instant::now()));
         let entry = Entry { key, value, labels, version, sequence, freshness, history };

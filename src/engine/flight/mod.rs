@@ -8,14 +8,14 @@
 mod outcome;
 mod state;
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use tokio::sync::futures::Notified;
 
-pub(crate) use self::outcome::WarmResult;
-pub(super) use self::outcome::{Answer, CallEnd, Outcome};
+pub(super) use self::outcome::{Answer, CallEnd, Offer, Outcome};
+pub(crate) use self::outcome::{Extent, WarmResult};
 use self::state::Effects;
 pub(super) use self::state::State;
 use crate::label::{Label, Sequence};
@@ -126,10 +126,12 @@ impl<P: Protocol> Drop for EffectsGuard<'_, P> {
     }
 }
 
-/// Shows that a leader still wants its response. No call is dropped while its flight has one.
+/// Shows that a leader, or a reader of its body, still wants a response. No call is dropped while
+/// its flight has one.
 pub(crate) struct LeaderGuard {
-    /// The flight, without its protocol, which the type of a response body cannot name.
-    flight: Arc<dyn AnyFlight>,
+    /// The flight, without its protocol, which the type of a response body cannot name. A slow
+    /// reader must not keep it, and its entry, alive.
+    flight: Weak<dyn AnyFlight>,
     demand: isize,
 }
 
@@ -146,12 +148,12 @@ impl<P: Protocol> AnyFlight for Flight<P> {
 impl LeaderGuard {
     pub(super) fn new<P: Protocol>(flight: &Arc<Flight<P>>, demand: isize) -> Self {
         flight.count_leader(1, demand);
-        Self { flight: flight.clone(), demand }
+        Self { flight: Arc::<Flight<P>>::downgrade(flight), demand }
     }
 }
 
 impl Drop for LeaderGuard {
     fn drop(&mut self) {
-        self.flight.count_leader(-1, self.demand);
+        self.flight.upgrade().inspect(|flight| flight.count_leader(-1, self.demand));
     }
 }

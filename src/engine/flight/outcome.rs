@@ -13,6 +13,8 @@ use crate::tier::{News, SharedEntry, TierLease};
 pub(in crate::engine) enum CallEnd<P: Protocol> {
     /// It brought a value for everyone, which was stored unless a reason says why not.
     Answered(Answer<P>, Result<(), Reason>),
+    /// Its body goes on to those who follow it, which only requests from before this moment may.
+    Unkept(Reason, Sequence),
     Unshareable(Reason),
     /// The origin turned its request down, and another request is to try.
     Rejected(Reason),
@@ -39,6 +41,21 @@ pub(in crate::engine) struct Answer<P: Protocol> {
     /// A purge by tag that hit the value in flight. Requests that came after it must not see it.
     pub purged_at: Option<Sequence>,
     pub source: Source,
+}
+
+/// A response whose body is still arriving. Its entry is never stored.
+pub(in crate::engine) struct Offer<P: Protocol> {
+    pub entry: Arc<Entry<P>>,
+    pub variant_rule: Option<P::VariantRule>,
+    pub extent: Extent,
+}
+
+/// What the head of a response says of its body's size.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Extent {
+    Fits,
+    TooLarge,
+    Unknown,
 }
 
 /// What a call did for the store, which is all that warming wants to know.
@@ -76,9 +93,10 @@ impl<P: Protocol> CallEnd<P> {
             Self::Answered(answer, Ok(())) => {
                 WarmResult { outcome: WarmOutcome::Stored, entry: Some(answer.entry.clone()) }
             }
-            Self::Answered(_, Err(reason)) | Self::Unshareable(reason) | Self::Rejected(reason) => {
-                WarmOutcome::NotStored(*reason).into()
-            }
+            Self::Answered(_, Err(reason))
+            | Self::Unkept(reason, _)
+            | Self::Unshareable(reason)
+            | Self::Rejected(reason) => WarmOutcome::NotStored(*reason).into(),
             Self::Refused(_) => WarmOutcome::Shed.into(),
             Self::Failed(_) | Self::LookAgain(_) | Self::Abandoned => WarmOutcome::Failed.into(),
         }

@@ -3,18 +3,21 @@
 //! ```text
 //!            begin_call
 //!  Vacant --------------> AskingTier --> Queued --> Calling --> Done
-//!    ^                        |            |         |   \
-//!    +------------------------+------------+---------+    +---> Unshared
-//!      the call is abandoned or late, or is the first            the response is private, or a
-//!      to fail or be rejected                                    stream that may yet be stored
+//!    ^                        |            |         |  |  \
+//!    +------------------------+------------+---------+  |   +--> Unshared: the response is private
+//!      the call is abandoned or late, its body cannot   |
+//!      be kept, or it is the first to go wrong          +------> Streaming: its body may never end
 //! ```
 //!
-//! A call skips `AskingTier` and `Queued` if it has no need of them. A late call keeps running
-//! beside the next one, and whichever answers first takes the flight to `Done`.
+//! A call skips `AskingTier` and `Queued` if it has no need of them. While `Calling`, it may offer a
+//! body that is still arriving. A late or streaming call keeps running beside the next one, and
+//! whichever answers first takes the flight to `Done`.
+
+use std::sync::Arc;
 
 use tracing::Span;
 
-use super::outcome::{CallEnd, Outcome, Release, WarmResult};
+use super::outcome::{CallEnd, Offer, Outcome, Release, WarmResult};
 use crate::engine::decide::{FlightView, Progress};
 use crate::label::{Label, Sequence};
 use crate::observe::{Reason, WarmOutcome};
@@ -34,6 +37,8 @@ enum Phase<P: Protocol> {
     AskingTier(Sequence),
     Queued(Sequence),
     Calling(Sequence),
+    /// As `Vacant`, except that no refresh begins.
+    Streaming(Sequence),
     /// Requests make their own calls. The flight stays listed while its call may store a value.
     Unshared(Reason),
     Done(Outcome<P>),
@@ -50,7 +55,12 @@ pub(in crate::engine) struct State<P: Protocol> {
     /// The calls that no longer count towards `MOST_CALLS`, since nothing runs them.
     stalled_calls: usize,
     soft_purged_at: Sequence,
-    /// Whether its waiters were let go because its call is a stream.
+    /// The calls whose bodies are arriving, which do not count towards `MOST_CALLS` either.
+    receiving: Vec<Sequence>,
+    offer: Option<Arc<Offer<P>>>,
+    /// Only the requests that came before this may still take the offer.
+    offer_closed_at: Option<Sequence>,
+    /// Whether one of its calls has been taken for a stream.
     is_streaming: bool,
     waiters: usize,
     leaders: usize,
@@ -75,10 +85,12 @@ pub(in crate::engine) struct State<P: Protocol> {
 pub(super) struct Effects<P: Protocol> {
     pub wake: bool,
     pub release: Option<Box<Release<P>>>,
+    /// An offer to drop, which may wake its call.
+    withdrawn: Option<Arc<Offer<P>>>,
 }
 
 impl<P: Protocol> Effects<P> {
-    const NONE: Self = Self { wake: false, release: None };
+    const NONE: Self = Self { wake: false, release: None, withdrawn: None };
 }
 
 /// The events.
@@ -93,6 +105,9 @@ impl<P: Protocol> State<P> {
             late_calls: 0,
             stalled_calls: 0,
             soft_purged_at: 0,
+            receiving: Vec::new(),
+            offer: None,
+            offer_closed_at: None,
             is_streaming: false,
             waiters: 0,
             leaders: 0,
@@ -114,7 +129,7 @@ impl<P: Protocol> State<P> {
     /// Returns whether the call must ask the shared tier first, which a flight does once.
     pub fn begin_call(&mut self, call: Sequence, has_tier: bool) -> bool {
         (self.calls, self.newest_call, self.result) = (self.calls + 1, call, None);
-        if let Phase::Vacant = self.phase {
+        if let Phase::Vacant | Phase::Streaming(_) = self.phase {
             let asks_tier = has_tier && !self.has_asked_tier;
             self.phase = if asks_tier { Phase::AskingTier(call) } else { Phase::Calling(call) };
         }
@@ -146,14 +161,44 @@ impl<P: Protocol> State<P> {
         self.advance(call, Phase::Calling(call));
     }
 
-    /// The call's body may never end, so the waiters of this node and of others go alone.
-    pub fn release_waiters(&mut self, reason: Reason) {
-        if !self.is_closed() {
-            self.phase = Phase::Unshared(reason);
+    pub fn begin_receiving(&mut self, call: Sequence) {
+        self.receiving.push(call);
+    }
+
+    /// The flight's requests are to follow this body. If its call was a probe, they collapse again.
+    pub fn offer(&mut self, offer: Arc<Offer<P>>) {
+        if self.is_closed() && !self.is_listed {
+            self.effects.withdrawn = Some(offer);
+        } else {
+            self.phase = Phase::Calling(offer.entry.sequence);
+            self.effects.withdrawn = self.offer.replace(offer);
+            (self.offer_closed_at, self.effects.wake) = (None, true);
         }
-        self.is_streaming = true;
+    }
+
+    /// The waiters that are there can still take the offer, however long they take to wake.
+    pub fn close_offer(&mut self, call: Sequence, at: Sequence) {
+        if self.is_offer_of(call) {
+            self.offer_closed_at.get_or_insert(at);
+            self.withdraw_offer_if(self.waiters == 0);
+            self.effects.wake = true;
+        }
+    }
+
+    /// The call's body may never end, so newcomers make another call.
+    pub fn take_for_stream(&mut self, call: Sequence) {
+        self.advance(call, Phase::Streaming(call));
+        self.let_go_of_lease();
+        (self.is_streaming, self.effects.wake) = (true, true);
+    }
+
+    pub fn let_go_of_lease(&self) {
         self.lease.as_ref().inspect(|lease| lease.let_go());
-        self.effects.wake = true;
+    }
+
+    /// A call's body has paused for so long that a stale entry is the better answer.
+    pub fn falter(&mut self) {
+        (self.is_failing, self.effects.wake) = (true, true);
     }
 
     /// The call is far past what is usual, so another may begin beside it.
@@ -197,15 +242,26 @@ impl<P: Protocol> State<P> {
             self.errors.saturating_add((is_failure || matches!(end, CallEnd::Rejected(_))).into());
         self.is_failing |= is_failure;
         self.was_rejected |= matches!(end, CallEnd::Rejected(_));
+        match end {
+            CallEnd::Unkept(reason, at) => {
+                self.close_offer(call, at);
+                self.release_lease(Some(&Outcome::Unshared(reason)));
+            }
+            _ => self.withdraw_offer_if(self.is_offer_of(call)),
+        }
         let outcome = match end {
             CallEnd::Answered(answer, _) => Some(Outcome::Answered(answer)),
             CallEnd::Unshareable(reason) => Some(Outcome::Unshared(reason)),
             CallEnd::Failed(failure) if is_last_try => Some(Outcome::Failed(failure)),
             CallEnd::Refused(refusal) => Some(Outcome::Refused(refusal)),
             CallEnd::LookAgain(rule) => Some(Outcome::LookAgain(rule)),
-            CallEnd::Failed(_) | CallEnd::Rejected(_) | CallEnd::Abandoned => None,
+            CallEnd::Unkept(..)
+            | CallEnd::Failed(_)
+            | CallEnd::Rejected(_)
+            | CallEnd::Abandoned => None,
         };
         self.calls -= 1;
+        self.receiving.retain(|it| *it != call);
         self.stalled_calls = self.stalled_calls.min(self.calls);
         self.advance(call, Phase::Vacant);
         self.is_listed &= outcome.is_none() && !self.is_spent();
@@ -215,6 +271,7 @@ impl<P: Protocol> State<P> {
             Some(outcome) => self.phase = Phase::Done(outcome),
             None => {}
         }
+        self.withdraw_offer_if(self.outcome().is_some());
         self.effects.wake = true;
     }
 
@@ -249,6 +306,7 @@ impl<P: Protocol> State<P> {
         self.demand = self.demand.strict_add_signed(demand);
         self.place.as_ref().inspect(|place| place.set_demand(self.demand));
         self.release_lease(None);
+        self.withdraw_offer_if(self.offer_closed_at.is_some() && self.waiters == 0);
         // A call's supervisor needs to know when the first request comes and the last one leaves.
         self.effects.wake |= self.calls > 0 && self.is_attended() != was_attended;
         // The newest call of a full flight needs to know when the first waiter comes.
@@ -270,11 +328,22 @@ impl<P: Protocol> State<P> {
     /// Changes the phase, unless a newer call has taken the flight over or it has closed. Returns
     /// whether it did.
     fn advance(&mut self, call: Sequence, to: Phase<P>) -> bool {
-        let is_current = self.current_call() == Some(call);
+        let is_current = self.current_call() == Some(call)
+            || matches!(self.phase, Phase::Streaming(it) if it == call);
         if is_current {
             self.phase = to;
         }
         is_current
+    }
+
+    fn withdraw_offer_if(&mut self, is_due: bool) {
+        if is_due && self.offer.is_some() {
+            self.effects.withdrawn = self.offer.take();
+        }
+    }
+
+    fn is_offer_of(&self, call: Sequence) -> bool {
+        self.offer.as_ref().is_some_and(|offer| offer.entry.sequence == call)
     }
 
     /// The lease is kept for as long as the flight has no outcome and could still make a call.
@@ -295,7 +364,8 @@ impl<P: Protocol> State<P> {
 impl<P: Protocol> State<P> {
     pub fn view(&self) -> FlightView {
         let progress = match self.phase {
-            Phase::Vacant if self.is_full() => Progress::Running,
+            Phase::Vacant | Phase::Streaming(_) if self.is_full() => Progress::Running,
+            Phase::Streaming(_) => Progress::Streaming,
             Phase::Vacant => Progress::Vacant,
             Phase::Queued(_) => Progress::Queued,
             Phase::Unshared(reason) => Progress::Unshared(reason),
@@ -323,11 +393,26 @@ impl<P: Protocol> State<P> {
     }
 
     fn is_full(&self) -> bool {
-        self.calls - self.stalled_calls >= MOST_CALLS
+        self.calls >= MOST_CALLS + self.stalled_calls + self.receiving.len()
     }
 
     pub fn late_calls(&self) -> u32 {
         self.late_calls
+    }
+
+    /// The offer that a request which `arrived` then may take, and whether it has closed.
+    pub fn offer_for(&self, arrived: Option<Sequence>) -> Option<(Arc<Offer<P>>, bool)> {
+        let closed_at = self.offer_closed_at;
+        let offer = self.offer.as_ref().filter(|_| closed_at.is_none() || arrived < closed_at)?;
+        Some((offer.clone(), closed_at.is_some()))
+    }
+
+    pub fn is_receiving(&self, call: Sequence) -> bool {
+        self.receiving.contains(&call)
+    }
+
+    pub fn is_between_others(&self, call: Sequence) -> bool {
+        self.receiving.iter().any(|it| *it < call) && self.receiving.iter().any(|it| *it > call)
     }
 
     pub fn is_streaming(&self) -> bool {

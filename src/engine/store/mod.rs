@@ -1,5 +1,6 @@
 //! The store: shards that are locked one at a time, under one memory budget.
 
+mod expiry;
 mod purge;
 mod setbacks;
 mod shard;
@@ -7,12 +8,13 @@ mod shard;
 use std::hash::Hash;
 use std::num::NonZero;
 use std::ops::{Deref, DerefMut};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 
 use crossbeam_utils::CachePadded;
 use smallvec::SmallVec;
 
+use self::expiry::Sweeper;
 pub(super) use self::setbacks::Setback;
 pub(super) use self::shard::{Item, Marker, MarkerKind, Shard, Uncacheable};
 use super::entry::Entry;
@@ -33,6 +35,7 @@ pub(super) struct Store<P: Protocol> {
     hasher: ahash::RandomState,
     pub memory: Arc<Memory>,
     observer: Arc<Observer>,
+    sweeper: Sweeper,
     /// The shard that last gave up an item for another's sake.
     last_donor: CachePadded<AtomicUsize>,
 }
@@ -45,9 +48,17 @@ pub(super) struct Prepared<P: Protocol> {
 }
 
 impl<P: Protocol> Store<P> {
-    pub fn new(capacity: Capacity, observer: Arc<Observer>) -> Self {
+    pub fn new(capacity: Capacity, observer: Arc<Observer>) -> Arc<Self> {
+        Arc::new_cyclic(|store: &Weak<Self>| {
+            let store = store.clone();
+            let evict = move || _ = store.upgrade().inspect(|store| store.evict_elsewhere(None));
+            Self::with_memory(Memory::new(capacity, Box::new(evict)), observer)
+        })
+    }
+
+    fn with_memory(memory: Memory, observer: Arc<Observer>) -> Self {
         let [a, b, c, d] = rand::random();
-        let (hasher, memory) = (ahash::RandomState::with_seeds(a, b, c, d), Memory::new(capacity));
+        let hasher = ahash::RandomState::with_seeds(a, b, c, d);
         let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
         // A small store has fewer shards, since each must hold enough items to choose a victim well.
         let least_share = if memory.counts_bytes { 512 << 10 } else { 512 };
@@ -59,7 +70,8 @@ impl<P: Protocol> Store<P> {
             count.next_power_of_two()
         };
         let shards = (0..count).map(|_| BiasedLock::new(Shard::new(&hasher)).into()).collect();
-        Self { shards, hasher, memory: Arc::new(memory), observer, last_donor: Default::default() }
+        let (memory, sweeper) = (Arc::new(memory), Sweeper::new());
+        Self { shards, hasher, memory, observer, sweeper, last_donor: Default::default() }
     }
 
     #[inline]
@@ -85,7 +97,7 @@ impl<P: Protocol> Store<P> {
             (write(shard), shard.items.weight() > before)
         });
         if has_grown {
-            self.evict_elsewhere(index);
+            self.evict_elsewhere(Some(index));
         }
         result
     }
@@ -95,12 +107,13 @@ impl<P: Protocol> Store<P> {
     }
 
     /// `heap_size` is the bytes that a value holds outside itself.
-    pub fn prepare(&self, item: Item<P>, heap_size: usize) -> Prepared<P> {
+    pub fn prepare(self: &Arc<Self>, item: Item<P>, heap_size: usize) -> Prepared<P> {
         /// A share of a B-tree node, which may be half empty, and the label's allocation.
         const PER_LABEL: usize = 160;
         /// The reference counts and the allocator's rounding.
         const PER_ITEM: usize = 64;
 
+        item.expiry().inspect(|expiry| self.sweep_after(*expiry, item.made_at()));
         let bytes = || {
             let labels = item.labels().iter().map(|label| PER_LABEL + label.bytes.len());
             let own = item.entry().map_or(size_of::<Marker<P>>(), |_| size_of::<Entry<P>>())
@@ -131,13 +144,14 @@ impl<P: Protocol> Store<P> {
         })
     }
 
-    /// Brings the store back within its budget after `receiver` has grown, by evicting from the
-    /// other shards in turn. It evicts from `receiver` only when they have nothing left.
-    fn evict_elsewhere(&self, receiver: usize) {
+    /// Brings the store back within its budget after `receiver`, or a buffer, has grown, by
+    /// evicting from the other shards in turn. It evicts from `receiver` only when they have
+    /// nothing left.
+    fn evict_elsewhere(&self, receiver: Option<usize>) {
         let mut refusals = 0;
         while self.memory.is_exceeded_by(0, 0) && refusals < 3 * self.shards.len() {
             let donor = self.last_donor.fetch_add(1, Relaxed) % self.shards.len();
-            let is_spared = donor == receiver && refusals < 2 * self.shards.len();
+            let is_spared = Some(donor) == receiver && refusals < 2 * self.shards.len();
             let has_given = !is_spared && self.write_shard(donor, |shard| shard.evict());
             refusals = if has_given { 0 } else { refusals + 1 };
         }

@@ -21,6 +21,10 @@ pub(in crate::engine) struct Setback<P: Protocol> {
 }
 
 impl<P: Protocol> Setback<P> {
+    pub(super) fn expiry(&self) -> Option<Instant> {
+        self.at.checked_add(self.pause)
+    }
+
     pub(super) fn recent_count(&self) -> u32 {
         if self.at.elapsed().saturating_sub(self.pause) < MEMORY { self.count } else { 0 }
     }

@@ -42,6 +42,8 @@ pub(in crate::engine) enum MarkerKind<P: Protocol> {
     /// The key's responses are kept under the keys of its variants.
     Variants(P::VariantRule),
     Setback(Setback<P>),
+    /// Until this moment, the key's response is taken to be too large to keep.
+    Oversized(Instant),
 }
 
 pub(in crate::engine) struct Uncacheable {
@@ -97,6 +99,27 @@ impl<P: Protocol> Item<P> {
     /// The failure that the key's callers get, while it makes no call.
     pub fn remembered_failure(&self) -> Option<&Arc<P::Failure>> {
         self.setback().filter(|it| it.at.elapsed() < it.pause).map(|it| &it.failure)
+    }
+
+    pub fn is_oversized(&self) -> bool {
+        matches!(self, Self::Marker(it) if matches!(it.kind, MarkerKind::Oversized(until) if Instant::now() < until))
+    }
+
+    /// When it was made, for one that has yet to be stored.
+    pub(super) fn made_at(&self) -> Instant {
+        self.entry().map_or_else(Instant::now, |entry| entry.arrived())
+    }
+
+    /// When it is of no more use, if ever.
+    pub fn expiry(&self) -> Option<Instant> {
+        match self {
+            Self::Entry(entry) => entry.expiry(),
+            Self::Marker(marker) => match &marker.kind {
+                MarkerKind::Setback(setback) => setback.expiry(),
+                MarkerKind::Oversized(until) => Some(*until),
+                MarkerKind::Uncacheable(_) | MarkerKind::Variants(_) => None,
+            },
+        }
     }
 
     fn setback(&self) -> Option<&Setback<P>> {

@@ -1,7 +1,15 @@
 //! The body of a guarded response, or of a request that is keyed by it.
+//!
+//! A [`buffer`] collects a [`source`] until it is [`whole`]. If that takes time, a [`pump`] takes over,
+//! and fills a [`backlog`] from which each caller's [`reader`] takes chunks at its own pace.
 
+mod backlog;
+mod buffer;
 mod empty;
-mod tee;
+mod pump;
+mod reader;
+mod source;
+mod whole;
 mod window;
 
 use std::fmt;
@@ -16,10 +24,18 @@ use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 use tower::BoxError;
 
+use self::buffer::Resumed;
+pub(super) use self::buffer::{Buffer, Collected};
 pub(super) use self::empty::empty_body;
-use self::tee::Tap;
-pub(super) use self::tee::{Allowance, Collected, Pump};
+pub(super) use self::pump::{Pump, Waiting};
+use self::reader::Reader;
+pub(super) use self::reader::Seat;
+pub(super) use self::source::Declared;
+pub(super) use self::whole::{Cover, Whole};
 use self::window::Window;
+
+/// A chunk's place in a list, and its allocation, so that tiny chunks count too.
+const PER_CHUNK: usize = 4 * size_of::<Bytes>();
 
 type Polled = Poll<Option<Result<Frame<Bytes>, BoxError>>>;
 
@@ -36,8 +52,8 @@ pin_project! {
     enum Kind<B> {
         Inner { #[pin] body: B },
         Whole { data: Bytes, trailers: Option<Box<HeaderMap>> },
-        // The leader's side of a body that is being collected.
-        Live { tap: Tap<B> },
+        Resumed { body: Box<Resumed<B>> },
+        Shared { reader: Box<Reader> },
         Part { window: Window<B> },
         // Of a HEAD or a 304. It has no length, or servers would announce a length of zero.
         Omitted,
@@ -66,8 +82,11 @@ impl<B> GuardBody<B> {
     {
         match &self.kind {
             Kind::Whole { data, .. } => Some(data.len() as u64),
-            _ => self.size_hint().exact(),
+            Kind::Resumed { body } => body.whole_length(),
+            Kind::Shared { reader } => reader.whole_length(),
+            _ => None,
         }
+        .or(self.size_hint().exact())
     }
 
     /// Keeps only `range`, which lies within the data.
@@ -95,7 +114,8 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for GuardBody<B> {
             KindProjection::Whole { trailers, .. } => {
                 Poll::Ready(trailers.take().map(|trailers| Ok(Frame::trailers(*trailers))))
             }
-            KindProjection::Live { tap } => tap.poll_frame(cx),
+            KindProjection::Resumed { body } => body.poll_frame(cx),
+            KindProjection::Shared { reader } => reader.poll_frame(cx),
             KindProjection::Part { window } => window.poll_frame(cx),
             KindProjection::Omitted => Poll::Ready(None),
         }
@@ -106,7 +126,8 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for GuardBody<B> {
         match &self.kind {
             Kind::Inner { body } => body.is_end_stream(),
             Kind::Whole { data, trailers } => data.is_empty() && trailers.is_none(),
-            Kind::Live { tap } => tap.is_end_stream(),
+            Kind::Resumed { body } => body.is_end_stream(),
+            Kind::Shared { reader } => reader.is_end_stream(),
             Kind::Part { window } => window.remaining() == 0,
             Kind::Omitted => true,
         }
@@ -117,7 +138,8 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for GuardBody<B> {
         match &self.kind {
             Kind::Inner { body } => body.size_hint(),
             Kind::Whole { data, trailers: None } => SizeHint::with_exact(data.len() as u64),
-            Kind::Live { tap } => tap.size_hint(),
+            Kind::Resumed { body } => body.size_hint(),
+            Kind::Shared { reader } => reader.size_hint(),
             Kind::Part { window } => SizeHint::with_exact(window.remaining()),
             // With an exact length HTTP/1.1 would not be chunked, and would lose the trailers.
             Kind::Whole { .. } | Kind::Omitted => SizeHint::default(),

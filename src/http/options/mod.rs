@@ -35,7 +35,8 @@ impl StampedeGuardLayer<Http> {
 
 /// # Bodies and reporting, for HTTP and gRPC
 impl<D: Dialect> Builder<Http<D>> {
-    /// The largest body that is shared, in bytes. Larger ones pass through whole.
+    /// The largest body that is stored, in bytes. A larger one is shared only by the callers that come
+    /// before this much of it has, and the fastest of them is at most this far ahead of the slowest.
     ///
     /// The default is 8 MiB, or an eighth of `capacity` if that is less. The most is a quarter.
     pub fn max_body(mut self, bytes: usize) -> Self {
@@ -43,10 +44,13 @@ impl<D: Dialect> Builder<Http<D>> {
         self
     }
 
-    /// How long after its headers a body of unknown length may keep others waiting, before they
-    /// make their own calls. Default 500 ms.
+    /// How long after its headers a body of unknown length is taken for a stream, which later callers do
+    /// not join. It is the longest replay that a caller of an endless feed can get. Default 5 s.
+    ///
+    /// If set, it is also how long such a body is waited for where it is needed whole: in a request
+    /// that is keyed by it, and on other nodes of a fleet. That is otherwise 500 ms.
     pub fn stream_after(mut self, delay: Duration) -> Self {
-        self.target.rules.stream_after = delay;
+        (self.target.rules.stream_after, self.target.rules.patience) = (delay, delay);
         self
     }
 

@@ -69,7 +69,9 @@ impl KeyedRequest {
     }
 
     pub fn is_range(&self) -> bool {
-        self.admitted.is_conditional && self.head.headers.contains_key(RANGE)
+        self.admitted.is_conditional
+            && !self.admitted.is_head
+            && self.head.headers.contains_key(RANGE)
     }
 
     /// The key of this request's variant.

@@ -103,11 +103,6 @@ impl Judgement {
 }
 
 impl Rules {
-    /// Whether a body of this length may be shared.
-    pub(crate) fn fits(&self, length: u64) -> bool {
-        length <= self.max_body.unwrap_or_default() as u64
-    }
-
     pub(crate) fn judge(&self, response: &Parts, exchange: &Exchange) -> Judgement {
         let directives = Directives::of_response(&response.headers, &self.targeted_fields);
         let dating = Dating::of(&response.headers, &directives, exchange);
@@ -162,8 +157,11 @@ fn sharing(
         }
         _ => has_only_pragma_no_cache(headers) && !directives.is_targeted,
     };
+    // Load balancers add `no-cache="set-cookie"` by themselves, so it takes the handler's word too.
+    let withholds_cookie = directives.private_headers.contains(&SET_COOKIE)
+        && (directives.public || directives.s_maxage.or(directives.max_age).is_some());
     let objections = [
-        (headers.contains_key(SET_COOKIE), Reason::SetCookie),
+        (headers.contains_key(SET_COOKIE) && !withholds_cookie, Reason::SetCookie),
         (directives.private || response.extensions.get() == Some(&Share::Never), Reason::Private),
         (
             if directives.must_understand { !is_understood } else { directives.no_store },
@@ -194,6 +192,11 @@ fn has_nonce(headers: &HeaderMap) -> bool {
         .into_iter()
         .flat_map(|name| headers.get_all(name))
         .any(|policy| contains_ignore_case(policy.as_bytes(), "'nonce-"))
+}
+
+/// Whether a response's head says that it lasts for as long as its client stays.
+pub(crate) fn is_endless(status: StatusCode, headers: &HeaderMap) -> bool {
+    status.is_informational() || is_event_stream(headers)
 }
 
 fn is_event_stream(headers: &HeaderMap) -> bool {

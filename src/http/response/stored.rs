@@ -1,10 +1,11 @@
 //! A response in the form that is kept and replayed.
 
 use std::collections::HashSet;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bytes::Bytes;
-use http::header::{AGE, CACHE_STATUS, CONNECTION};
+use http::header::{AGE, CACHE_STATUS, CONNECTION, DATE, Entry};
 use http::response::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 
@@ -12,6 +13,7 @@ use super::replica::{Content, Replicas};
 use super::{Share, Tags, values};
 use crate::CacheStatus;
 use crate::http::GuardBody;
+use crate::http::body::{Cover, Seat};
 use crate::http::request::{is_connection_header, is_trace_header};
 use crate::http::status::Reporting;
 use crate::http::syntax::members;
@@ -21,6 +23,10 @@ pub struct Stored {
     /// Laid out for a hit to clone: `Age` comes first, and the last `Cache-Status` is ours.
     pub(crate) content: Content,
     replicas: Replicas,
+    /// It is dropped after the body and its copies, so that it finds only readers left.
+    pub(crate) cover: Cover,
+    /// The body, in place of that in `content`, if it is still arriving.
+    pub(crate) arriving: Option<Arc<Seat>>,
     pub(crate) trailers: Option<Box<HeaderMap>>,
     pub(crate) age_when_stored: Duration,
     /// It is empty, and may have come from a handler for HEAD.
@@ -37,7 +43,7 @@ pub struct Stored {
 impl Stored {
     /// Copies what others may see of a response's head.
     pub(crate) fn new(response: &Parts, private: &[HeaderName], reports_status: bool) -> Self {
-        let mut headers = HeaderMap::with_capacity(response.headers.keys_len() + 2);
+        let mut headers = HeaderMap::with_capacity(response.headers.keys_len() + 3);
         headers.insert(AGE, HeaderValue::from_static("0"));
         copy_shareable(&response.headers, private, &mut headers);
         if reports_status {
@@ -47,6 +53,8 @@ impl Stored {
             status: response.status,
             content: Content { headers, body: Bytes::new() },
             replicas: Replicas::default(),
+            cover: Cover::default(),
+            arriving: None,
             trailers: None,
             age_when_stored: Duration::ZERO,
             is_head_only: false,
@@ -58,8 +66,18 @@ impl Stored {
         }
     }
 
+    /// Gives a response with no `Date` that of its arrival, `ago`. A server would date each hit anew, and
+    /// its `Age` would count twice (RFC 9110, 6.6.1).
+    pub(crate) fn date(&mut self, ago: Duration) {
+        if let Entry::Vacant(date) = self.content.headers.entry(DATE) {
+            let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+            let arrival = httpdate::fmt_http_date(UNIX_EPOCH + now.saturating_sub(ago));
+            date.insert(HeaderValue::from_str(&arrival).expect("a date is a valid value"));
+        }
+    }
+
     pub(crate) fn set_trailers(&mut self, trailers: &HeaderMap, private: &[HeaderName]) {
-        copy_shareable(trailers, private, self.trailers.insert(Box::default()));
+        self.trailers = Some(Box::new(shareable_fields(trailers, private)));
     }
 
     #[inline]
@@ -114,6 +132,13 @@ impl Stored {
             + self.trailers.as_deref().map_or(0, size)
             + tags.sum::<usize>()
     }
+}
+
+/// What others may see of these headers or trailers.
+pub(crate) fn shareable_fields(fields: &HeaderMap, private: &[HeaderName]) -> HeaderMap {
+    let mut shareable = HeaderMap::new();
+    copy_shareable(fields, private, &mut shareable);
+    shareable
 }
 
 fn copy_shareable(from: &HeaderMap, private: &[HeaderName], to: &mut HeaderMap) {

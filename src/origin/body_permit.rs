@@ -1,0 +1,37 @@
+//! A call's place under `max_concurrent`, kept until its body ends.
+
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio::time::timeout;
+
+use super::scheduler::Slot;
+
+/// A reader that takes nothing for this long has stalled.
+pub(crate) const STALL: Duration = Duration::from_secs(10);
+
+/// It is given back on drop, or once the body's reader has stalled: the origin is idle then, and a few
+/// such clients must not shut everyone else out.
+#[expect(missing_debug_implementations, reason = "unnameable by users")]
+pub struct BodyPermit {
+    awaits_origin: watch::Sender<bool>,
+}
+
+impl BodyPermit {
+    pub(super) fn new(slot: Slot) -> Self {
+        let (awaits_origin, mut polls) = watch::channel(false);
+        tokio::spawn(async move {
+            let _slot = slot;
+            loop {
+                let patience = if *polls.borrow_and_update() { Duration::MAX } else { STALL };
+                let Ok(Ok(())) = timeout(patience, polls.changed()).await else { return };
+            }
+        });
+        Self { awaits_origin }
+    }
+
+    /// Notes that the body has been polled, and whether it was pending.
+    pub(crate) fn note_poll(&self, is_pending: bool) {
+        self.awaits_origin.send_replace(is_pending);
+    }
+}
