@@ -31,9 +31,13 @@ pub struct Builder<T> {
     pub(crate) settings: Settings,
     pub(crate) observer: Observer,
     capacity: Option<usize>,
-    tier: Option<TierClient<T>>,
+    tier: Option<JoinFleet<T>>,
+    version: String,
     pub(crate) error: Option<ConfigError>,
 }
+
+/// Makes the tier's client, given the protocol with all its options, and the version.
+type JoinFleet<P> = Box<dyn FnOnce(&mut P, &str) -> TierClient<P> + Send + Sync>;
 
 /// What [`StampedeGuardLayer::derive`] builds: a layer over an existing store.
 pub struct Derived<P: Protocol> {
@@ -44,8 +48,17 @@ pub struct Derived<P: Protocol> {
 /// # Lifetimes, for every protocol and for derived layers
 impl<T> Builder<T> {
     pub(crate) fn new(target: T) -> Self {
-        let (lifetimes, settings, observer) = Default::default();
-        Self { target, lifetimes, settings, observer, capacity: None, tier: None, error: None }
+        let (lifetimes, settings, observer, version) = Default::default();
+        Self {
+            target,
+            lifetimes,
+            settings,
+            observer,
+            capacity: None,
+            tier: None,
+            version,
+            error: None,
+        }
     }
 
     /// Keeps the first problem for `build` to report.
@@ -63,7 +76,7 @@ impl<T> Builder<T> {
         if self.tier.is_some() {
             self.reject(option, "call it before `redis` or `shared_tier`");
         }
-        let Self { target, lifetimes, settings, observer, capacity, error, .. } = self;
+        let Self { target, lifetimes, settings, observer, capacity, version, error, .. } = self;
         Builder {
             target: change(target),
             lifetimes,
@@ -71,6 +84,7 @@ impl<T> Builder<T> {
             observer,
             capacity,
             tier: None,
+            version,
             error,
         }
     }
@@ -289,22 +303,33 @@ impl<P: Protocol> Builder<P> {
     pub fn try_build(mut self) -> Result<StampedeGuardLayer<P>, ConfigError> {
         self.error.map_or(Ok(()), Err)?;
         let capacity = self.target.complete(self.capacity, &self.lifetimes)?;
-        let engine = Engine::new(self.target, capacity, self.settings, self.observer, self.tier);
+        let tier = self.tier.map(|join| join(&mut self.target, &self.version));
+        let engine = Engine::new(self.target, capacity, self.settings, self.observer, tier);
         engine.start_publishing();
         let scope = engine.protocol.complete_scope(None);
         Ok(StampedeGuardLayer::new(Arc::new(Owner(engine)), self.lifetimes, scope))
     }
 }
 
-/// # A fleet on a tier of your own
+/// # A fleet, on any tier
 #[cfg(feature = "tier")]
 impl<P: Portable> Builder<P> {
     /// Shares entries, leases and invalidations with other processes through `tier`.
     ///
-    /// For `keyed`, keys and responses go through serde, and must do so whole: two keys that
-    /// serialize alike are one key to the fleet.
+    /// For `keyed`, keys and responses go through serde. A response then loses the fields that serde
+    /// skips, on the node that made it too.
     pub fn shared_tier(mut self, tier: impl SharedTier) -> Self {
-        self.tier = Some(TierClient::new(tier));
+        self.tier =
+            Some(Box::new(|protocol, version| TierClient::new(Arc::new(tier), protocol, version)));
+        self
+    }
+
+    /// Keeps this release's shared entries apart from those of releases with another `version`.
+    /// Invalidations still reach them all.
+    ///
+    /// Change it when a release answers differently under the same options, as with new templates.
+    pub fn version(mut self, version: impl AsRef<str>) -> Self {
+        self.version = version.as_ref().trim().to_owned();
         self
     }
 }

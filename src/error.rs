@@ -41,32 +41,51 @@ pub(crate) fn or_panic<T>(built: Result<T, ConfigError>) -> T {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct InvalidateError {
     problem: String,
-    is_local_only: bool,
+    reach: Reach,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Reach {
+    #[cfg(feature = "http")]
+    Nowhere,
+    ThisProcess,
+    SharedTier,
 }
 
 impl InvalidateError {
     #[cfg(feature = "http")]
     pub(crate) fn invalid(problem: String) -> Self {
-        Self { problem, is_local_only: false }
+        Self { problem, reach: Reach::Nowhere }
     }
 
     pub(crate) fn local_only(cause: impl fmt::Display) -> Self {
-        Self { problem: cause.to_string(), is_local_only: true }
+        Self { problem: cause.to_string(), reach: Reach::ThisProcess }
+    }
+
+    pub(crate) fn unconfirmed(cause: impl fmt::Display) -> Self {
+        Self { problem: cause.to_string(), reach: Reach::SharedTier }
     }
 
     /// Whether it took effect in this process, and will reach the fleet when the shared tier is
-    /// back. If not, its target was malformed, and nothing was invalidated.
+    /// back.
     pub fn is_local_only(&self) -> bool {
-        self.is_local_only
+        self.reach == Reach::ThisProcess
+    }
+
+    /// Whether it took effect here and in the shared tier, but some node did not say in time that it had
+    /// applied it. If neither this nor `is_local_only` holds, its target was malformed.
+    pub fn is_unconfirmed(&self) -> bool {
+        self.reach == Reach::SharedTier
     }
 }
 
 impl fmt::Display for InvalidateError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let what = if self.is_local_only {
-            "invalidated in this process only, so far"
-        } else {
-            "cannot invalidate"
+        let what = match self.reach {
+            #[cfg(feature = "http")]
+            Reach::Nowhere => "cannot invalidate",
+            Reach::ThisProcess => "invalidated in this process only, so far",
+            Reach::SharedTier => "invalidated, but not every node has confirmed it",
         };
         write!(f, "{what}: {}", self.problem)
     }

@@ -31,10 +31,10 @@ impl Default for Lifetimes {
 
 /// What a response says of its own life. It outranks [`Lifetimes`].
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Expiry {
-    pub lifetime: Lifetime,
-    pub stale_while_revalidate: Option<Duration>,
-    pub stale_if_error: Option<Duration>,
+pub struct Expiry {
+    pub(crate) lifetime: Lifetime,
+    pub(crate) stale_while_revalidate: Option<Duration>,
+    pub(crate) stale_if_error: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -166,6 +166,26 @@ impl Freshness {
             *moment = moment.saturating_sub(age);
         }
         self
+    }
+
+    /// Cuts it to the longest that this node would have given a response with `expiry`.
+    pub fn within(mut self, expiry: Expiry, user: &Lifetimes) -> Self {
+        let mut expiry = expiry.if_hot(user).unwrap_or(expiry);
+        if let Lifetime::Stated { total, spent } = &mut expiry.lifetime {
+            (*total, *spent) = (self.fresh_until.min(*total), Duration::ZERO);
+        }
+        let limit = Self::new(expiry, user, Duration::ZERO, 1.0).unwrap_or_default();
+        for moment in [&mut self.quiet_until, &mut self.due_at, &mut self.fresh_until] {
+            *moment = limit.fresh_until.min(*moment);
+        }
+        self.stale_until = self.stale_until.min(limit.stale_until);
+        self.if_error_until = self.if_error_until.min(limit.if_error_until);
+        self
+    }
+
+    /// How long it is fresh.
+    pub fn fresh_for(&self) -> Duration {
+        self.fresh_until
     }
 
     /// How long the call that brought it took.

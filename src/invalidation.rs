@@ -1,8 +1,9 @@
 //! An invalidation on its way to the engine.
 
 use std::fmt;
+use std::time::Duration;
 
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, OptionFuture};
 
 use crate::engine::Engine;
 use crate::error::InvalidateError;
@@ -20,6 +21,7 @@ pub struct Invalidation<P: Protocol> {
     engine: Engine<P>,
     selectors: Result<Vec<Selector<P::Key>>, InvalidateError>,
     severity: Severity,
+    confirm_within: Option<Duration>,
 }
 
 impl<P: Protocol> StampedeGuardLayer<P> {
@@ -49,6 +51,7 @@ impl<P: Protocol> StampedeGuardLayer<P> {
             engine: self.0.engine.clone(),
             selectors: selectors.map(Into::into),
             severity: Severity::Remove,
+            confirm_within: None,
         }
     }
 }
@@ -63,6 +66,21 @@ impl<P: Protocol> Invalidation<P> {
         self.severity = Severity::Outdate;
         self
     }
+
+    /// Also waits until every node that is linked to the shared tier has applied it, so that a read on
+    /// any of them sees the write. If one has not `within` this long after the tier did, the error
+    /// [is unconfirmed](InvalidateError::is_unconfirmed).
+    ///
+    /// ```
+    /// # use {std::time::Duration, tower_stampede::*};
+    /// # async fn purge(guard: StampedeGuardLayer) -> Result<(), InvalidateError> {
+    /// guard.invalidate_path("/cart").everywhere(Duration::from_millis(500)).await?;
+    /// # Ok(()) }
+    /// ```
+    pub fn everywhere(mut self, within: Duration) -> Self {
+        self.confirm_within = Some(within);
+        self
+    }
 }
 
 impl<P: Protocol> IntoFuture for Invalidation<P> {
@@ -71,8 +89,10 @@ impl<P: Protocol> IntoFuture for Invalidation<P> {
 
     fn into_future(self) -> Self::IntoFuture {
         Box::pin(async move {
-            match self.engine.purge(&self.selectors?, self.severity) {
-                Some(unfinished) => unfinished.await,
+            let unfinished = self.engine.purge(&self.selectors?, self.severity);
+            OptionFuture::from(unfinished).await.transpose()?;
+            match self.confirm_within {
+                Some(within) => self.engine.confirm(within).await,
                 None => Ok(()),
             }
         })

@@ -6,6 +6,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use futures_util::future::join_all;
 use http_body_util::Empty;
 use redis::aio::MultiplexedConnection;
 use redis::io::tcp::TcpSettings;
@@ -28,11 +29,16 @@ static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
 });
 
 pub fn races() -> Vec<Race> {
-    let hits =
-        |body| move || shared_hits(Workload { keys: Keys::Uniform(KEYS), body, ..Workload::USUAL });
+    let hits = |body, at_once| {
+        move || {
+            shared_hits(Workload { keys: Keys::Uniform(KEYS), body, ..Workload::USUAL }, at_once)
+        }
+    };
     vec![
-        Race::new("Redis: shared-tier hit, 1 KiB", hits(1024)).warmed_by(KEYS),
-        Race::new("Redis: shared-tier hit, 100 KiB", hits(100 << 10)).warmed_by(KEYS),
+        Race::new("Redis: shared-tier hit, 1 KiB", hits(1024, 1)).warmed_by(KEYS),
+        Race::new("Redis: shared-tier hit, 100 KiB", hits(100 << 10, 1)).warmed_by(KEYS),
+        Race::new("Redis: each of 64 shared-tier hits at once, 1 KiB", hits(1024, 64))
+            .warmed_by(100),
         Race::new("Redis: news from another node", news).warmed_by(100),
         Race::new("Redis: local hit", local_hits),
     ]
@@ -99,18 +105,24 @@ async fn timed(work: impl Future) -> Duration {
     began.elapsed()
 }
 
-fn bare_get(server: &Arc<Server>, bytes: usize) -> Contender {
+/// The time for each of `count` operations that run at once.
+async fn each_of<F: Future>(count: u64, operation: impl Fn(u64) -> F) -> Duration {
+    timed(join_all((0..count).map(operation))).await / count as u32
+}
+
+fn bare_get(server: &Arc<Server>, bytes: usize, at_once: u64) -> Contender {
     let mut connection = server.connection();
     RUNTIME.block_on(connection.set::<_, _, ()>("bare", vec![0u8; bytes])).unwrap();
     on_runtime("bare GET", server, move |_| {
-        let mut connection = connection.clone();
-        timed(async move {
-            assert_eq!(connection.get::<_, Vec<u8>>("bare").await.unwrap().len(), bytes)
+        let connection = connection.clone();
+        each_of(at_once, move |_| {
+            let mut connection = connection.clone();
+            async move { assert_eq!(connection.get::<_, Vec<u8>>("bare").await.unwrap().len(), bytes) }
         })
     })
 }
 
-fn shared_hits(workload: Workload) -> Vec<Contender> {
+fn shared_hits(workload: Workload, at_once: u64) -> Vec<Contender> {
     let server = Server::start();
     let mut filler = server.node(StampedeGuardLayer::http()).layer(Origin(workload));
     RUNTIME.block_on(async {
@@ -125,10 +137,15 @@ fn shared_hits(workload: Workload) -> Vec<Contender> {
     });
     let service = reader.layer(unreachable);
     let shared = on_runtime("tower-stampede", &server, move |number| {
-        let mut service = service.clone();
-        timed(async move { workload.send::<_, Empty<Bytes>, _>(&mut service, number).await })
+        let service = service.clone();
+        each_of(at_once, move |index| {
+            let mut service = service.clone();
+            async move {
+                workload.send::<_, Empty<Bytes>, _>(&mut service, number * at_once + index).await
+            }
+        })
     });
-    vec![bare_get(&server, workload.body + 200), shared]
+    vec![bare_get(&server, workload.body + 200, at_once), shared]
 }
 
 fn news() -> Vec<Contender> {
@@ -170,7 +187,7 @@ fn news() -> Vec<Contender> {
             .await
         }
     });
-    vec![bare_get(&server, 1), wake, arrive]
+    vec![bare_get(&server, 1, 1), wake, arrive]
 }
 
 fn local_hits() -> Vec<Contender> {

@@ -22,7 +22,7 @@ impl<P: Protocol, M: Miss<P>> Visit<'_, P, M> {
     pub(super) fn consider(
         &mut self,
         flight: &Flight<P>,
-        Offer { entry, variant_rule, extent }: &Offer<P>,
+        Offer { entry, variant_rule, extent, dependencies }: &Offer<P>,
         is_closed: bool,
     ) -> Following<P> {
         // A leader gets its own call's response as a reply, and warming reads no body.
@@ -34,9 +34,10 @@ impl<P: Protocol, M: Miss<P>> Visit<'_, P, M> {
             return Following::Elsewhere;
         }
         // A purge by tag could not find the flight, which was listed before its tags were known.
-        let (store, tags) = (&self.context.store, &entry.labels[flight.to.labels.len()..]);
+        let (store, mut tags) = (&self.context.store, dependencies.sources());
+        tags.extend_from_slice(&entry.labels[flight.to.labels.len()..]);
         let purged_at = store
-            .read(self.hash, |shard| shard.first_purge_of(tags, entry.sequence, Severity::Remove));
+            .read(self.hash, |shard| shard.first_purge_of(&tags, entry.sequence, Severity::Remove));
         if purged_at.is_some() && self.arrived >= purged_at {
             store.write(self.hash, |shard| shard.apply(flight, State::void));
             return Following::Elsewhere;

@@ -73,10 +73,7 @@ impl<P: Protocol> Engine<P> {
         if let Some(tier) = &context.tier {
             let context = Arc::downgrade(&context);
             tier.on_purge(move |selector, severity| {
-                let rest =
-                    context.upgrade().and_then(|it| it.purge_here(&selector, severity, 0, true));
-                rest.zip(tokio::runtime::Handle::try_current().ok())
-                    .map(|(rest, runtime)| runtime.spawn(rest));
+                context.upgrade()?.purge_here(&selector, severity, 0, true)
             });
         }
         Self(Arc::new(context.into()))
@@ -205,7 +202,7 @@ impl<P: Protocol> Engine<P> {
     /// Claims the key of `miss` from any call in flight on any node, for a value that is at hand.
     pub async fn overtake<R>(&self, miss: &impl Miss<P>, lifetimes: Lifetimes) -> Call<P, R> {
         let mut guard = Visit::new(&self.0, miss, None).overtake();
-        guard.preempt_tier().await;
+        guard.preempt_tier(&lifetimes).await;
         Call::new(guard, lifetimes, None)
     }
 
@@ -242,6 +239,15 @@ impl<P: Protocol> Engine<P> {
             });
         }
         purge(&self.0, selectors)
+    }
+
+    /// Waits until every other node has applied the purges that this one has sent.
+    pub async fn confirm(&self, within: Duration) -> Result<(), InvalidateError> {
+        let Some(tier) = &self.tier else { return Ok(()) };
+        match tokio::time::timeout(within, tier.confirm()).await {
+            Ok(confirmed) => confirmed.map_err(InvalidateError::unconfirmed),
+            Err(_) => Err(InvalidateError::unconfirmed(format_args!("no answer in {within:?}"))),
+        }
     }
 
     pub fn stats(&self) -> Stats {

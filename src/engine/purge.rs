@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures_util::FutureExt;
-use futures_util::future::{OptionFuture, join, join_all};
+use futures_util::future::{join, join_all};
 
 use super::context::Context;
 use crate::error::InvalidateError;
@@ -19,18 +19,21 @@ impl<P: Protocol> Context<P> {
         severity: Severity,
         hops: u8,
     ) -> Option<Purging> {
-        let (shared, send) =
-            self.tier.as_ref().and_then(|tier| tier.purge(selector, severity)).unzip();
-        let local = shared.unwrap_or_else(|| selector.clone());
-        let first = self.purge_here(&local, severity, hops, false);
-        let Some(send) = send else { return first };
-        let context = self.clone();
+        let Some(tier) = &self.tier else {
+            return self.purge_here(selector, severity, hops, false);
+        };
+        let ((selectors, send), context) = (tier.purge(selector, severity), self.clone());
+        let purge_here = move || {
+            all(Vec::from_iter(
+                selectors.iter().filter_map(|it| context.purge_here(it, severity, hops, false)),
+            ))
+        };
+        let first = purge_here();
         let task = tokio::spawn(async move {
-            let (sent, first) = join(send, OptionFuture::from(first)).await;
+            let (sent, first) = join(send, first).await;
             // The second purge removes what was read from the tier before the first arrived there.
-            let second =
-                OptionFuture::from(context.purge_here(&local, severity, hops, false)).await;
-            sent.map_err(InvalidateError::local_only).and(first.into_iter().chain(second).collect())
+            let second = purge_here().await;
+            sent.map_err(InvalidateError::local_only).and(first).and(second)
         });
         Some(task.map(|sent| sent.map_err(InvalidateError::local_only)?).boxed())
     }

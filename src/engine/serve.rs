@@ -99,10 +99,6 @@ impl<'a, P: Protocol, M: Miss<P>> Visit<'a, P, M> {
             let exit = self.wait(&flight, part, task, lifetimes).await;
             source.note_read(self.hash, || flight.read(State::answers_labels));
             match exit {
-                Exit::Served(Served::Following(found, guard)) => {
-                    source.note_read(self.hash, || &*found.entry.labels);
-                    break Served::Following(found, guard);
-                }
                 Exit::Served(served) => break served,
                 Exit::PlanAgain(unsent) if flights.next().is_some() => fill = unsent,
                 Exit::PlanAgain(unsent) => break Served::Alone(Alone::Unmatched, unsent),
@@ -143,7 +139,7 @@ impl<'a, P: Protocol, M: Miss<P>> Visit<'a, P, M> {
         // While the tier is asked, this request waits like the others. One of them leads afterwards.
         if guard.asks_tier {
             let waiter = self.wait_in(guard.flight.clone());
-            return (Part::Waiter(waiter, fill), guard.ask_tier_for_waiters().boxed());
+            return (Part::Waiter(waiter, fill), guard.ask_tier_for_waiters(*lifetimes).boxed());
         }
         let purpose = if self.warm.is_some() { Purpose::Warming } else { Purpose::Request };
         let (leader, (sender, reply)) =
@@ -196,7 +192,9 @@ impl<'a, P: Protocol, M: Miss<P>> Visit<'a, P, M> {
             if let Some((offer, is_closed)) = offer.filter(|_| matches!(action, Right(_))) {
                 part = match (self.consider(flight, &offer, is_closed), part) {
                     (Following::Now(found), _part) => {
-                        return Exit::Served(Served::Following(found, LeaderGuard::new(flight, 0)));
+                        let guard =
+                            LeaderGuard::of_reader(flight, Some(offer.dependencies.clone()));
+                        return Exit::Served(Served::Following(found, guard));
                     }
                     (Following::Elsewhere, Part::Waiter(_, fill)) => return Exit::PlanAgain(fill),
                     (Following::Never(reason), Part::Waiter(_, fill)) => {

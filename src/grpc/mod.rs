@@ -49,6 +49,7 @@ impl Sealed for Unary {}
 
 impl Dialect for Unary {
     const IS_DATED: bool = false;
+    const STATUS_COMES_LAST: bool = true;
 
     /// A method is taken to be unary until a descriptor or a second message shows otherwise.
     fn is_status_near(&self, request: &request::Parts, chunks: &[Bytes]) -> bool {

@@ -77,8 +77,11 @@ impl Builder<Grpc> {
 
     /// Declares that every channel that this guard wraps leads to the same backend, so that they
     /// share entries. Without it, a client's entries are not shared across a fleet either.
+    ///
+    /// It also leaves the host out of the key, for servers that clients call each by its own address.
     pub fn one_backend(mut self) -> Self {
         self.target.dialect.has_one_backend = true;
+        self.target.ignore_host("one_backend");
         self
     }
 

@@ -8,9 +8,10 @@ use http::header::{AGE, CACHE_STATUS, VARY};
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 use serde_bytes::Bytes as Raw;
 
-use super::dialect::Dialect;
-use super::response::{Failure, Stored, Vary};
+use super::dialect::{Conclusion, Dialect};
+use super::response::{Exchange, Failure, Judgement, Stored, Vary};
 use super::{Http, Share, Tags};
+use crate::freshness::{Expiry, Lifetime};
 use crate::tier::codec::{Portable, millis, pack};
 
 type Fields<'a> = Vec<(&'a str, &'a Raw)>;
@@ -25,6 +26,26 @@ impl<D: Dialect> Portable for Http<D> {
 
     fn encode_key(key: &Arc<[u8]>) -> Option<impl AsRef<[u8]>> {
         Some(key)
+    }
+
+    /// A derived layer's rules need no word here, since they are in its keys.
+    fn join_fleet(&mut self) -> Vec<u8> {
+        self.key_rules.describe()
+    }
+
+    fn expiry_of(&self, stored: &Stored, _: Duration) -> Option<Expiry> {
+        (!stored.has_inner_lifetimes).then_some(())?;
+        let (mut head, ()) = Response::new(()).into_parts();
+        (head.status, head.headers) = (stored.status, stored.content.headers.clone());
+        stored.share.map(|share| head.extensions.insert(share));
+        let mut expiry = match self.rules.judge(&head, &Exchange::of_stored::<D>(&head)) {
+            Judgement::Shareable(sharing) => sharing.expiry,
+            _ => Expiry { lifetime: Lifetime::WaitersOnly, ..Expiry::default() },
+        };
+        if D::conclude(stored) == Conclusion::NotFound {
+            expiry.lifetime = Lifetime::Negative;
+        }
+        Some(expiry)
     }
 
     fn encode_value(stored: &Stored) -> Option<Vec<u8>> {
@@ -52,25 +73,21 @@ impl<D: Dialect> Portable for Http<D> {
                 None
             },
         );
-        // A ninth field marks a warmed response. Releases that do not know it take the record for a miss.
-        let (a, b, c, d, e, f, g, h) = &packed;
-        if stored.is_for_anyone { pack(&(a, b, c, d, e, f, g, h, true)) } else { pack(&packed) }
+        pack(&(packed, stored.is_for_anyone, stored.has_inner_lifetimes))
     }
 
+    /// Version 1 has the first of the three parts alone.
     fn decode_value(&self, bytes: &[u8], age: Duration) -> Option<(Stored, usize)> {
-        let of_nine =
-            |(a, b, c, d, e, f, g, h, is_for_anyone)| ((a, b, c, d, e, f, g, h), is_for_anyone);
         let unpacked = rmp_serde::from_slice(bytes)
-            .map(|eight| (eight, false))
-            .or_else(|_| rmp_serde::from_slice(bytes).map(of_nine));
-        let (packed, is_for_anyone): (Packed, bool) = unpacked.ok()?;
+            .or_else(|_| rmp_serde::from_slice(bytes).map(|it| (it, false, false)));
+        let (packed, is_for_anyone, has_inner_lifetimes): (Packed, bool, bool) = unpacked.ok()?;
         let (status, headers, body, trailers, age_when_stored, is_head_only, tags, lifetime) =
             packed;
         let age = Duration::from_millis(age_when_stored).saturating_add(age);
         let mut stored =
             Stored::new(&head(status, headers)?.into_parts().0, &[], self.rules.reporting.header);
         D::IS_DATED.then(|| stored.date(age));
-        stored.is_for_anyone = is_for_anyone;
+        (stored.is_for_anyone, stored.has_inner_lifetimes) = (is_for_anyone, has_inner_lifetimes);
         stored.content.body = Bytes::copy_from_slice(body);
         if let Some(trailers) = trailers {
             stored.set_trailers(&header_map(trailers)?, &[]);

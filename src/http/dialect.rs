@@ -21,6 +21,10 @@ pub trait Dialect: Sealed + Send + Sync + 'static {
     #[doc(hidden)]
     const IS_DATED: bool = true;
 
+    /// Whether its responses say in their trailers how the call went.
+    #[doc(hidden)]
+    const STATUS_COMES_LAST: bool = false;
+
     /// Whether a body that begins with `chunks` is about to say in its trailers how the call went.
     #[doc(hidden)]
     fn is_status_near(&self, _request: &request::Parts, _chunks: &[Bytes]) -> bool {

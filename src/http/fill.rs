@@ -2,6 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, resume_unwind};
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
@@ -117,7 +118,9 @@ where
                 resume_unwind(panic)
             }
         };
-        match response.extensions_mut().remove() {
+        let inner_guard = response.extensions_mut().remove();
+        let has_inner_lifetimes = matches!(inner_guard, Some(InnerGuard::Lifetimes(_)));
+        match inner_guard {
             Some(InnerGuard::Lifetimes(lifetimes)) => call.lifetimes = lifetimes,
             Some(InnerGuard::TakesOver) => {
                 call.settle(Verdict::Unshareable(Reason::Nested));
@@ -134,9 +137,31 @@ where
             }
             _ => (response.map(GuardBody::inner), true),
         };
-        let (head, body) = response.into_parts();
+        let (head, mut body) = response.into_parts();
+        // A stream that ends before its first message is judged as if its head had held the status.
+        let mut whole_head = None;
+        if D::STATUS_COMES_LAST && !body.is_end_stream() {
+            let patience = if call.has_fallback() {
+                Duration::ZERO
+            } else {
+                call.context().protocol.rules.stream_after
+            };
+            let Some(trailers) = Box::pin(call.await_origin(body.early_trailers(patience))).await
+            else {
+                return;
+            };
+            whole_head = trailers.map(|trailers| {
+                let mut head = head.clone();
+                _ = head
+                    .headers
+                    .try_reserve(trailers.len())
+                    .map(|()| head.headers.extend(trailers));
+                head
+            });
+        }
+        let judged = whole_head.as_ref().unwrap_or(&head);
         let (status, mut judgement) =
-            (D::status(&head), ResponseCollector::<D, Out, _>::judge(call, &keyed, &head));
+            (D::status(judged), ResponseCollector::<D, Out, _>::judge(call, &keyed, judged));
         let variant = judgement.vary().map(|vary| {
             let sent = keyed.shared_head(call.variant_rule(), is_server, |_| {});
             (vary.clone(), keyed.variant_key_of(&sent, vary))
@@ -162,7 +187,7 @@ where
             }
             _ if matches!(judgement, Judgement::Shareable(_)) => {
                 if let Some(route) = D::route(&keyed.head)
-                    .filter(|_| keyed.audience != Audience::OneAddress && D::is_success(&head))
+                    .filter(|_| keyed.audience != Audience::OneAddress && D::is_success(judged))
                 {
                     call.context().protocol.audiences.open(route);
                 }
@@ -178,7 +203,7 @@ where
             Led::Answer(Ok(response))
         });
         collector.own_request = own_request.map(|it| Led::GoAlone(it, Reason::TooLarge, None));
-        collector.is_warming = is_warming;
+        (collector.is_warming, collector.has_inner_lifetimes) = (is_warming, has_inner_lifetimes);
         collector.receive(Response::from_parts(head, body), judgement).await;
     }
 }

@@ -105,6 +105,13 @@ impl<D> Http<D> {
         Self { rules, dialect, key_rules, query_rules, audiences: Audiences::new() }
     }
 
+    #[cfg(feature = "grpc")]
+    pub(crate) fn ignore_host(&mut self, option: &'static str) {
+        let rules = Arc::make_mut(&mut self.key_rules);
+        rules.record(request::Effect::Widens, option, "", 0);
+        rules.target.ignores_host = true;
+    }
+
     fn with_dialect<E>(self, dialect: E) -> Http<E> {
         let Self { rules, key_rules, query_rules, audiences, .. } = self;
         Http { rules, dialect, key_rules, query_rules, audiences }

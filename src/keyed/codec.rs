@@ -1,14 +1,23 @@
 //! `keyed` keys and responses as bytes, through serde.
+//!
+//! serde may lose something either way, and reads leniently. So a key is also known by its `Hash`, and a
+//! value is trusted only if it comes back from its bytes as it went in.
 
+use std::any::type_name;
 use std::convert::Infallible;
-use std::hash::Hash;
+use std::hash::{Hash, Hasher};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde_value::Value;
+use sha2::{Digest, Sha256};
 
 use super::services::ServiceKey;
 use super::{Error, Keyed};
+use crate::freshness::{Expiry, Lifetime};
+use crate::tier::Key;
 use crate::tier::codec::{Portable, pack, unpack};
 
 impl<Req: 'static, K, V> Portable for Keyed<Req, K, V>
@@ -18,20 +27,68 @@ where
 {
     const NAME: &'static str = "keyed";
 
+    fn join_fleet(&mut self) -> Vec<u8> {
+        self.as_fleet_sees = |keyed, value| {
+            let report = |problem: &String| {
+                if !keyed.has_reported_loss.swap(true, Relaxed) {
+                    let name = type_name::<V>();
+                    tracing::warn!("a `{name}` is not shared with other nodes, since it {problem}");
+                }
+            };
+            round_trip(value).inspect_err(report).ok().map(|(_, copy)| copy)
+        };
+        Vec::new()
+    }
+
     fn encode_key(ServiceKey { key, service }: &ServiceKey<K>) -> Option<impl AsRef<[u8]>> {
         let mut bytes = pack(key)?;
         bytes.extend((*service != 0).then(|| service.to_be_bytes()).into_iter().flatten());
         Some(bytes)
     }
 
-    fn encode_value(value: &V) -> Option<Vec<u8>> {
-        pack(value)
+    fn hash_key(key: &ServiceKey<K>) -> Option<Key> {
+        struct Digesting(Sha256);
+
+        impl Hasher for Digesting {
+            fn write(&mut self, bytes: &[u8]) {
+                self.0.update(bytes);
+            }
+
+            fn finish(&self) -> u64 {
+                0
+            }
+        }
+
+        let mut hasher = Digesting(Sha256::new_with_prefix("keyed hash\0"));
+        key.hash(&mut hasher);
+        Some(hasher.0.finalize().into())
     }
 
+    fn encode_value(value: &V) -> Option<Vec<u8>> {
+        round_trip(value).ok().map(|(bytes, _)| bytes)
+    }
+
+    /// A record of another shape may decode, with a field left out or made up, but is written back otherwise.
     fn decode_value(&self, bytes: &[u8], _: Duration) -> Option<(V, usize)> {
         let value = unpack(bytes)?;
+        let again = pack(&value)?;
+        (again == bytes || unordered(unpack(&again)?) == unordered(unpack(bytes)?)).then_some(())?;
         let heap_size = self.heap_size(&value);
         Some((value, heap_size))
+    }
+
+    fn expiry_of(&self, value: &V, left: Duration) -> Option<Expiry> {
+        let lifetime = match self.lifetime_of(value, Duration::ZERO) {
+            _ if self.is_failure(value) || !self.may_share(value) => Lifetime::WaitersOnly,
+            // It may be what is left of the value's life, as for a token, and so agree with the record.
+            Lifetime::Stated { total, spent }
+                if total >= left.saturating_sub(Duration::from_secs(1)) =>
+            {
+                Lifetime::Stated { total: Duration::MAX, spent }
+            }
+            lifetime => lifetime,
+        };
+        Some(Expiry { lifetime, ..Expiry::default() })
     }
 
     fn encode_variant_rule(rule: &Infallible) -> Vec<u8> {
@@ -49,5 +106,35 @@ where
 
     fn decode_failure(_: &[u8]) -> Option<Self::Failure> {
         Some(Err(Error::inner("the shared call failed on another node")))
+    }
+}
+
+/// A value's bytes and what they decode to, or else how it fails to survive. serde's own message is
+/// left out, since it may quote the value.
+fn round_trip<V: Serialize + DeserializeOwned>(value: &V) -> Result<(Vec<u8>, V), String> {
+    let bytes = pack(value).ok_or("cannot be serialized")?;
+    let copy =
+        unpack(&bytes).ok_or("cannot be read back from MessagePack, as happens under `flatten`")?;
+    let tree = |value| serde_value::to_value(value).ok().map(unordered);
+    let is_same = tree(value) == tree(&copy);
+    is_same
+        .then_some((bytes, copy))
+        .ok_or("comes back from MessagePack changed, as `Some(None)` does".into())
+}
+
+/// Sorts every sequence, since two equal sets may list their members in any order.
+fn unordered(value: Value) -> Value {
+    match value {
+        Value::Seq(items) => {
+            let mut items: Vec<_> = items.into_iter().map(unordered).collect();
+            items.sort_unstable();
+            Value::Seq(items)
+        }
+        Value::Map(map) => {
+            Value::Map(map.into_iter().map(|(key, it)| (key, unordered(it))).collect())
+        }
+        Value::Option(inner) => Value::Option(inner.map(|it| unordered(*it).into())),
+        Value::Newtype(inner) => Value::Newtype(unordered(*inner).into()),
+        other => other,
     }
 }

@@ -9,6 +9,7 @@ mod services;
 use std::convert::Infallible;
 use std::fmt;
 use std::hash::Hash;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use self::error::ErrorConversion;
@@ -40,6 +41,10 @@ pub struct Keyed<Req, K, V> {
     weigher: Option<Rule<V, usize>>,
     tags: Option<Tagger<K, V>>,
     services: Services,
+    /// The value that other nodes would get in place of this one, if there are any and it can be sent.
+    as_fleet_sees: fn(&Self, &V) -> Option<V>,
+    #[cfg_attr(not(feature = "tier"), expect(dead_code))]
+    has_reported_loss: AtomicBool,
 }
 
 impl<Req: 'static, K, V> StampedeGuardLayer<Keyed<Req, K, V>>
@@ -83,6 +88,8 @@ where
             weigher: None,
             tags: None,
             services: Services::default(),
+            as_fleet_sees: |_, _| None,
+            has_reported_loss: AtomicBool::new(false),
         })
     }
 
@@ -158,34 +165,48 @@ impl<Req, K, V> Keyed<Req, K, V> {
     fn heap_size(&self, value: &V) -> usize {
         self.weigher.as_ref().map_or(0, |weigh| weigh(value))
     }
+
+    fn is_failure(&self, value: &V) -> bool {
+        self.failure_if.as_ref().is_some_and(|test| test(value))
+    }
+
+    fn may_share(&self, value: &V) -> bool {
+        self.share_if.as_ref().is_none_or(|test| test(value))
+    }
+
+    fn lifetime_of(&self, value: &V, spent: Duration) -> Lifetime {
+        if self.store_if.as_ref().is_some_and(|test| !test(value)) {
+            return Lifetime::WaitersOnly;
+        }
+        let stated = self.lifetime.as_ref().and_then(|of| of(value));
+        stated.map_or(Lifetime::Usual, |total| Lifetime::Stated { total, spent })
+    }
 }
 
 impl<Req, K, V: Clone> Keyed<Req, K, V>
 where
     Self: Protocol<Value = V, Failure = Result<V, Error>>,
 {
-    /// A stated lifetime counts from when the call began, `elapsed` ago.
-    fn judge(&self, key: &K, value: &V, elapsed: Duration) -> Verdict<Self> {
-        let passes = |test: &Option<Rule<V, bool>>| test.as_ref().is_none_or(|test| test(value));
-        if self.failure_if.as_ref().is_some_and(|test| test(value)) {
+    /// A stated lifetime counts from when the call began, `elapsed` ago. In a fleet, a value for sharing
+    /// loses what serde skips, so that it is the same on every node.
+    fn judge(&self, key: &K, value: &mut V, elapsed: Duration) -> Verdict<Self> {
+        if self.is_failure(value) {
             let hidden = || Error::inner("the shared call failed");
             return Verdict::Failed(
-                passes(&self.share_if).then(|| value.clone()).ok_or_else(hidden),
+                self.may_share(value).then(|| value.clone()).ok_or_else(hidden),
             );
         }
-        if !passes(&self.share_if) {
+        if !self.may_share(value) {
             return Verdict::Unshareable(Reason::Private);
         }
         let tags = self.tags.as_ref().map_or(Vec::new(), |of| of(key, value));
         if tags.len() > MOST_TAGS {
             return Verdict::Unshareable(Reason::TooLarge);
         }
-        let lifetime = if passes(&self.store_if) {
-            let stated = self.lifetime.as_ref().and_then(|of| of(value));
-            stated.map_or(Lifetime::Usual, |total| Lifetime::Stated { total, spent: elapsed })
-        } else {
-            Lifetime::WaitersOnly
-        };
+        let lifetime = self.lifetime_of(value, elapsed);
+        if let Some(copy) = (self.as_fleet_sees)(self, value) {
+            *value = copy;
+        }
         Verdict::Shareable(Shareable {
             value: value.clone(),
             expiry: Expiry { lifetime, ..Expiry::default() },

@@ -109,7 +109,7 @@ where
     fn insert(
         guard: &StampedeGuardLayer<Self>,
         request: Req,
-        value: V,
+        mut value: V,
     ) -> BoxFuture<'_, WarmOutcome> {
         let (engine, lifetimes) = (&guard.0.engine, guard.0.lifetimes);
         Box::pin(async move {
@@ -120,7 +120,7 @@ where
             let in_use = usize::from(keys.len() > 1);
             for key in keys.into_iter().skip(in_use) {
                 let mut call = engine.overtake::<()>(&KeyedMiss(key), lifetimes).await;
-                call.settle(engine.protocol.judge(&call.key().key, &value, Duration::ZERO));
+                call.settle(engine.protocol.judge(&call.key().key, &mut value, Duration::ZERO));
                 outcome = if outcome.is_warm() { call.outcome() } else { outcome };
             }
             outcome
@@ -177,8 +177,8 @@ where
         let Some(result) = call.await_origin(response).await else {
             return;
         };
-        let result = result.map_err(|error| self.wrap.apply(error));
-        let verdict = match &result {
+        let mut result = result.map_err(|error| self.wrap.apply(error));
+        let verdict = match &mut result {
             Ok(value) => call.context().protocol.judge(&call.key().key, value, call.elapsed()),
             Err(error) => Verdict::Failed(Err(error.clone())),
         };

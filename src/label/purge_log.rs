@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use super::{Label, Sequence, Severity};
 
 /// Past this, the oldest purge is forgotten, and the calls older than it are not stored.
-const MOST_PURGES: usize = 16_384;
+const MOST_PURGES: usize = 65_536;
 /// A shorter label only covers more, so cutting one is safe.
 const LONGEST_LABEL: usize = 256;
 
@@ -69,7 +69,7 @@ mod tests {
             [4, 6].map(|started| log.first_covering(&tea, started, Remove)),
             [Some(5), None]
         );
-        (10..20_000).for_each(|at| log.record(at, &Label::tag("team"), Remove, || 1));
+        (10..70_000).for_each(|at| log.record(at, &Label::tag("team"), Remove, || 1));
         assert_eq!(
             [6, 9_000].map(|started| log.first_covering(&tea, started, Remove)),
             [Some(6), None]

@@ -3,18 +3,18 @@
 //! What a call reads from any guard becomes tags of the call's own entry. The guard that was read notes
 //! the reader as a dependent, and passes each of its purges on as a purge of such a tag.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell};
 use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use futures_util::future::BoxFuture;
 
 use super::{LABEL_PART, Label, LabelKind, MOST_TAGS, Selector, Severity};
 use crate::error::InvalidateError;
-use crate::sync::BiasedLock;
+use crate::sync::{BiasedLock, lock};
 
 /// No tag that a user can write starts with this byte, since it is not UTF-8.
 const MARK: u8 = 0xff;
@@ -48,8 +48,27 @@ tokio::task_local! {
 
 struct Building {
     guard: Arc<dyn Builds>,
-    read: RefCell<BTreeSet<u64>>,
+    read: OnceCell<Reads>,
     has_read_soft_purged: Cell<bool>,
+}
+
+/// What one call has read, which grows for as long as its body is being made.
+#[derive(Clone, Default)]
+pub(crate) struct Reads(Arc<Mutex<BTreeSet<u64>>>);
+
+impl Reads {
+    pub fn of_running_call() -> Self {
+        BUILDING.try_with(|it| it.read.get_or_init(Self::default).clone()).unwrap_or_default()
+    }
+
+    pub fn are_of_running_call(&self) -> bool {
+        BUILDING.try_with(|it| it.read.get().is_some_and(|it| Arc::ptr_eq(&it.0, &self.0)))
+            == Ok(true)
+    }
+
+    pub fn tags(&self) -> Vec<Label> {
+        lock(&self.0).iter().copied().map(tag).collect()
+    }
 }
 
 /// Runs one of `guard`'s calls, and notes what it reads.
@@ -57,16 +76,14 @@ pub(crate) fn building<F: Future>(
     guard: Arc<dyn Builds>,
     call: F,
 ) -> impl Future<Output = F::Output> {
-    BUILDING.scope(
-        Building { guard, read: RefCell::default(), has_read_soft_purged: false.into() },
-        call,
-    )
+    BUILDING
+        .scope(Building { guard, read: OnceCell::new(), has_read_soft_purged: false.into() }, call)
 }
 
 /// The tags for what the running call has read.
 pub(crate) fn sources_read() -> Vec<Label> {
-    let tags = BUILDING.try_with(|it| it.read.borrow().iter().copied().map(tag).collect());
-    tags.unwrap_or_default()
+    let tags = BUILDING.try_with(|it| it.read.get().map(Reads::tags));
+    tags.ok().flatten().unwrap_or_default()
 }
 
 /// Notes that the running call, if there is one, has been served a value that a soft purge covers.
@@ -93,7 +110,8 @@ impl Source {
     #[inline]
     pub fn note_read<L: AsRef<[Label]>>(&self, key: u64, labels: impl FnOnce() -> L) {
         _ = BUILDING.try_with(|Building { guard: reader, read, .. }| {
-            self.note(reader.source(), &mut read.borrow_mut(), key, labels().as_ref())
+            let (labels, read) = (labels(), read.get_or_init(Reads::default));
+            self.note(reader.source(), &mut lock(&read.0), key, labels.as_ref())
         });
     }
 

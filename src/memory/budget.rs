@@ -29,6 +29,8 @@ pub(crate) struct Memory {
     total_limit: usize,
     stored: AtomicUsize,
     buffered: AtomicUsize,
+    /// The part of `buffered` that is bodies whose entries have gone, which no rule can make smaller.
+    pinned: AtomicUsize,
     /// Evicts entries until the budget holds.
     evict: Box<dyn Fn() + Send + Sync>,
 }
@@ -39,8 +41,9 @@ impl Memory {
             Capacity::Entries(entries) => (false, entries, 0),
             Capacity::Bytes { total, headroom } => (true, total, headroom),
         };
-        let (store_limit, (stored, buffered)) = (total_limit - headroom, Default::default());
-        Self { counts_bytes, store_limit, total_limit, stored, buffered, evict }
+        let (store_limit, (stored, buffered, pinned)) =
+            (total_limit - headroom, Default::default());
+        Self { counts_bytes, store_limit, total_limit, stored, buffered, pinned, evict }
     }
 
     pub fn used(&self) -> usize {
@@ -72,6 +75,7 @@ impl Memory {
 pub struct Charge {
     memory: Arc<Memory>,
     amount: usize,
+    is_pinned: bool,
 }
 
 impl Charge {
@@ -79,7 +83,7 @@ impl Charge {
     pub(crate) const SMALL: usize = 16 << 10;
 
     pub(crate) fn new(memory: &Arc<Memory>) -> Self {
-        Self { memory: memory.clone(), amount: 0 }
+        Self { memory: memory.clone(), amount: 0, is_pinned: false }
     }
 
     /// An empty charge on the same budget.
@@ -93,6 +97,13 @@ impl Charge {
         if before != amount {
             self.memory.buffered.fetch_add(amount.wrapping_sub(before), Relaxed);
         }
+    }
+
+    /// Charges, for good, for a body that only its readers still hold.
+    pub(crate) fn pin(&mut self, amount: usize) {
+        self.set(amount);
+        self.is_pinned = true;
+        self.memory.pinned.fetch_add(amount, Relaxed);
     }
 
     /// Evicts entries in favour of buffers, if that is due. No lock may be held.
@@ -110,14 +121,20 @@ impl Charge {
     /// Whether the buffer may go on growing. It must leave as much free as it holds, so the largest
     /// stop first and there is room for a smaller one (Choudhury and Hahne's dynamic threshold).
     pub(crate) fn has_room(&self) -> bool {
-        let Self { memory, amount } = self;
+        let Self { memory, amount, .. } = self;
+        let pinned = memory.pinned.load(Relaxed);
+        // Pinned bodies leave a little room, or they would keep all new entries out of the store.
+        let room = memory.buffer_limit().saturating_sub(pinned).max(memory.total_limit / 32);
         *amount <= Self::SMALL.max(memory.total_limit / 1024)
-            || memory.buffered.load(Relaxed) + amount <= memory.buffer_limit()
+            || memory.buffered.load(Relaxed).saturating_sub(pinned) + amount <= room
     }
 }
 
 impl Drop for Charge {
     fn drop(&mut self) {
+        if self.is_pinned {
+            self.memory.pinned.fetch_sub(self.amount, Relaxed);
+        }
         self.set(0);
     }
 }

@@ -92,7 +92,7 @@ impl Gate {
         let caps =
             Caps { max_concurrent, per_second, max_queue: usize::MAX, max_wait, count_bypassed };
         Self {
-            scheduler: Scheduler::new(caps),
+            scheduler: Scheduler::new(caps, None),
             breaker: None,
             is_adaptive: true,
             max_wait,
@@ -228,14 +228,20 @@ impl OriginPermit {
         self.slot.iter_mut().for_each(|slot| slot.conclude(has_succeeded, is_wanted));
     }
 
+    /// Waits for the call's turn across the fleet, if the budget is shared by one.
+    pub async fn confirm(&mut self) -> Result<(), Refusal> {
+        let Some(slot) = self.slot.as_mut().filter(|it| it.is_unconfirmed()) else { return Ok(()) };
+        Box::pin(slot.confirm()).await.then_some(()).ok_or(Refusal::BudgetSpent)
+    }
+
     /// What is left of the permit of a call that has succeeded, while its body goes at a reader's pace.
     /// That pace says nothing of the origin, so the call leaves its lane and only a cap still counts it.
-    pub fn for_body(self) -> Option<BodyPermit> {
+    pub fn for_body(self, longest_silence: Duration) -> Option<BodyPermit> {
         let mut slot = self.slot?;
         slot.conclude(true, true);
         slot.is_capped().then(|| {
             slot.release(false);
-            BodyPermit::new(slot)
+            BodyPermit::new(slot, longest_silence)
         })
     }
 }

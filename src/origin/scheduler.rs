@@ -14,6 +14,7 @@ use super::lane::{Allowed, Lane, Route};
 use super::limit::{Ending, Limit};
 use super::queue::CallId;
 use super::sample::SampleId;
+use super::{Quota, QuotaPermit};
 use crate::sync::atomic::AtomicBool;
 use crate::sync::{Mutex, MutexGuard, lock};
 
@@ -29,7 +30,7 @@ const DISPATCHER_GRACE: Duration = Duration::from_millis(100);
 
 /// The limits that the user has set.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Caps {
+pub(crate) struct Caps {
     pub max_concurrent: Option<usize>,
     pub per_second: Option<u32>,
     pub max_queue: usize,
@@ -48,6 +49,7 @@ pub(super) struct LaneId {
 
 pub(super) struct Scheduler {
     pub caps: Caps,
+    quota: Option<Arc<dyn Quota>>,
     /// Whether there are no caps and every lane is open, so that a call needs no lock to begin.
     is_quiet: CachePadded<AtomicBool>,
     state: CachePadded<Mutex<State>>,
@@ -62,6 +64,8 @@ struct State {
     /// The lanes that are full or have a queue.
     closed: Vec<LaneId>,
     running: usize,
+    /// The calls among `running` that have yet to get their turn from the fleet.
+    unconfirmed: usize,
     /// Each call moves this moment on by one `per_second` interval. The next call may start `SLACK`
     /// before it.
     paid_until: Option<Instant>,
@@ -72,10 +76,10 @@ struct State {
 }
 
 impl Scheduler {
-    pub fn new(caps: Caps) -> Arc<Self> {
+    pub fn new(caps: Caps, quota: Option<Arc<dyn Quota>>) -> Arc<Self> {
         let (state, changed, crowded) = Default::default();
         let is_quiet = AtomicBool::new(!caps.has_any()).into();
-        Arc::new(Self { caps, is_quiet, state, changed, crowded })
+        Arc::new(Self { caps, quota, is_quiet, state, changed, crowded })
     }
 
     #[inline]
@@ -97,7 +101,9 @@ impl Scheduler {
 
     /// A slot at once, which later calls pay for.
     pub fn overdraw(self: &Arc<Self>, id: LaneId) -> Slot {
-        self.grant(&mut lock(&self.state), id, Instant::now())
+        let mut slot = self.grant(&mut lock(&self.state), id, Instant::now());
+        slot.is_nested = true;
+        slot
     }
 
     /// Queues a call, unless the queue is full. The receiver fails if the call waits too long.
@@ -205,18 +211,25 @@ impl Scheduler {
 
     /// The time until the caps allow a call, or `Duration::MAX` if a running call must end first.
     fn time_to_slot(&self, state: &State, now: Instant) -> Duration {
-        if self.caps.max_concurrent.is_some_and(|max| state.running >= max) {
+        // Few calls wait for the fleet at once, so that the rest keep their order in the queue here.
+        let most_unconfirmed = self.caps.per_second.map_or(16, |rate| 1 + rate as usize / 50);
+        let most_running =
+            self.caps.max_concurrent.map_or(usize::MAX, |max| (max / self.divisor()).max(1));
+        if state.running >= most_running || state.unconfirmed >= most_unconfirmed {
             return Duration::MAX;
         }
         state.paid_until.map_or(Duration::ZERO, |until| until.duration_since(now + SLACK))
     }
 
+    fn divisor(&self) -> usize {
+        self.quota.as_ref().map_or(1, |quota| quota.divisor())
+    }
+
     fn grant(self: &Arc<Self>, state: &mut State, id: LaneId, now: Instant) -> Slot {
         state.running += 1;
-        if let Some(rate) = self.caps.per_second {
-            // Calls may start up to `SLACK` early, so the interval is longer by as much, and no
-            // second holds too many.
-            let interval = (Duration::from_secs(1) + SLACK) / rate + Duration::from_nanos(1);
+        state.unconfirmed += usize::from(self.quota.is_some());
+        if let Some(interval) = self.caps.interval() {
+            let interval = interval.saturating_mul(self.divisor() as u32);
             state.paid_until = state.paid_until.max(Some(now)).map(|from| from + interval);
         }
         let sample = self.lane(state, id, now).begin(now);
@@ -229,6 +242,9 @@ impl Scheduler {
             has_succeeded: None,
             was_queued: false,
             is_in_lane: true,
+            is_unconfirmed: self.quota.is_some(),
+            is_nested: false,
+            quota_permit: None,
             is_wanted: false,
         }
     }
@@ -340,6 +356,12 @@ impl Scheduler {
 }
 
 impl Caps {
+    /// Calls may start up to `SLACK` early, so the interval is longer by as much, and no second holds
+    /// too many.
+    pub fn interval(&self) -> Option<Duration> {
+        Some((Duration::from_secs(1) + SLACK) / self.per_second? + Duration::from_nanos(1))
+    }
+
     pub fn has_any(&self) -> bool {
         self.max_concurrent.is_some() || self.per_second.is_some()
     }
@@ -372,6 +394,9 @@ pub(super) struct Slot {
     has_succeeded: Option<bool>,
     was_queued: bool,
     is_in_lane: bool,
+    is_unconfirmed: bool,
+    is_nested: bool,
+    quota_permit: Option<QuotaPermit>,
     /// Whether its call has ended with a caller still there.
     is_wanted: bool,
 }
@@ -379,6 +404,22 @@ pub(super) struct Slot {
 impl Slot {
     pub fn conclude(&mut self, has_succeeded: bool, is_wanted: bool) {
         (self.has_succeeded, self.is_wanted) = (Some(has_succeeded), is_wanted);
+    }
+
+    pub fn is_unconfirmed(&self) -> bool {
+        self.is_unconfirmed
+    }
+
+    /// Waits for the call's turn under the fleet's caps, and returns whether it came in time.
+    pub async fn confirm(&mut self) -> bool {
+        let Some(quota) = &self.scheduler.quota else { return true };
+        self.quota_permit = quota.take(self.scheduler.caps, self.is_nested).await;
+        self.began = Instant::now();
+        let mut state = lock(&self.scheduler.state);
+        state.unconfirmed -= usize::from(std::mem::take(&mut self.is_unconfirmed));
+        drop(self.scheduler.hand_out(state, self.began));
+        self.scheduler.changed.notify_waiters();
+        self.quota_permit.is_some()
     }
 
     pub fn is_capped(&self) -> bool {
@@ -390,6 +431,7 @@ impl Slot {
         let (scheduler, now) = (&self.scheduler, Instant::now());
         let mut state = lock(&scheduler.state);
         state.running -= usize::from(has_ended);
+        state.unconfirmed -= usize::from(std::mem::take(&mut self.is_unconfirmed));
         if std::mem::take(&mut self.is_in_lane) {
             let ran = now - self.began;
             let ending = match self.has_succeeded {

@@ -1,22 +1,28 @@
 //! Reads a URL, and finds the primary that it stands for.
 
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use percent_encoding::percent_decode_str;
 use redis::aio::MultiplexedConnection;
+use redis::io::AsyncDNSResolver;
 use redis::io::tcp::TcpSettings;
 use redis::{
     AsyncConnectionConfig, Client, ConnectionAddr, ConnectionInfo, IntoConnectionInfo,
-    ProtocolVersion, RedisResult, Value,
+    ProtocolVersion, RedisFuture, RedisResult, Value,
 };
 
 /// The servers of a URL: a primary, some nodes of a cluster, or sentinels.
+#[derive(Clone)]
 pub(super) struct Servers {
     /// The first is tried next. They differ only in their addresses.
     known: Vec<ConnectionInfo>,
     sentinel: Option<Sentinel>,
+    /// The first server as the user named it.
+    named: ConnectionAddr,
 }
 
+#[derive(Clone)]
 struct Sentinel {
     service: String,
     password: Option<String>,
@@ -57,6 +63,16 @@ impl Servers {
             });
             tail = database;
         }
+        if !scheme.contains("unix") {
+            let query =
+                tail.split('#').next().and_then(|it| it.split_once('?')).unwrap_or_default().1;
+            let mut names = query.split('&').filter_map(|param| param.split('=').next());
+            if let Some(name) = names.find(|name| !matches!(*name, "" | "protocol")) {
+                return Err(format!(
+                    "the URL's parameter {name:?} has no meaning here; for TLS write rediss://, and for a database /NUMBER"
+                ));
+            }
+        }
         let parse = |host: &str| {
             let host = host.trim();
             let port = if has_sentinels && (host.ends_with(']') || !host.contains(':')) {
@@ -66,13 +82,48 @@ impl Servers {
             };
             let info = format!("{scheme}://{user}{host}{port}{tail}").into_connection_info();
             let info = info.map_err(|_| "the URL is malformed; expected redis[s]://[USER:PASSWORD@]HOST[:PORT][,HOST...][/DB]")?;
-            // Subscriptions need the pushes of RESP3.
-            let settings = info.redis_settings().clone().set_protocol(ProtocolVersion::RESP3);
-            Ok(info
-                .set_redis_settings(settings)
-                .set_tcp_settings(TcpSettings::default().set_nodelay(true)))
+            Ok(info.set_tcp_settings(TcpSettings::default().set_nodelay(true)))
         };
-        Ok(Self { known: hosts.split(',').map(parse).collect::<Result<_, String>>()?, sentinel })
+        Ok(Self::new(hosts.split(',').map(parse).collect::<Result<_, String>>()?, sentinel))
+    }
+
+    pub fn of(client: &Client) -> Self {
+        Self::new(vec![client.get_connection_info().clone()], None)
+    }
+
+    fn new(known: Vec<ConnectionInfo>, sentinel: Option<Sentinel>) -> Self {
+        // Subscriptions need the pushes of RESP3. Naming the library would need one more right in an ACL.
+        let adapt = |info: ConnectionInfo| {
+            let settings = info.redis_settings().clone().set_protocol(ProtocolVersion::RESP3);
+            info.set_redis_settings(settings.set_skip_set_lib_name())
+        };
+        Self {
+            named: known[0].addr().clone(),
+            known: known.into_iter().map(adapt).collect(),
+            sentinel,
+        }
+    }
+
+    /// Clusters and sentinels point at addresses, which a certificate seldom lists. So an address may
+    /// also prove itself by the name that the user gave.
+    pub async fn connect(
+        &self,
+        info: ConnectionInfo,
+        config: AsyncConnectionConfig,
+    ) -> RedisResult<MultiplexedConnection> {
+        let connected = connect(info.clone(), config.clone()).await;
+        if let (
+            Err(_),
+            ConnectionAddr::TcpTls { host, port, .. },
+            ConnectionAddr::TcpTls { host: name, .. },
+        ) = (&connected, info.addr(), &self.named)
+            && let Ok(ip) = host.parse()
+            && host != name
+        {
+            return connect(at(info.clone(), name, *port), config.set_dns_resolver(Always(ip)))
+                .await;
+        }
+        connected
     }
 
     pub fn database(&self) -> i64 {
@@ -139,6 +190,19 @@ impl Servers {
     }
 }
 
+/// Resolves every name to one address.
+struct Always(IpAddr);
+
+impl AsyncDNSResolver for Always {
+    fn resolve<'a, 'b: 'a>(
+        &'a self,
+        _: &'b str,
+        port: u16,
+    ) -> RedisFuture<'a, Box<dyn Iterator<Item = SocketAddr> + Send + 'a>> {
+        Box::pin(async move { Ok(Box::new(std::iter::once(SocketAddr::new(self.0, port))) as _) })
+    }
+}
+
 /// `info` at another address. An empty host is the same host.
 fn at(info: ConnectionInfo, new_host: &str, new_port: u16) -> ConnectionInfo {
     let mut address = info.addr().clone();
@@ -154,14 +218,17 @@ fn at(info: ConnectionInfo, new_host: &str, new_port: u16) -> ConnectionInfo {
 }
 
 /// The library's own timeouts are off, since the caller has a deadline on everything.
-pub(super) async fn connect(
+async fn connect(
     info: ConnectionInfo,
     config: AsyncConnectionConfig,
 ) -> RedisResult<MultiplexedConnection> {
-    if matches!(info.addr(), ConnectionAddr::TcpTls { .. }) {
-        // Installing a default provider fails only if the application has chosen one, which then
-        // stands.
-        _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+    // rustls has no way to ask whether it can find a provider, but to see if it panics.
+    #[allow(deprecated, reason = "it is what redis-rs is about to call")]
+    if matches!(info.addr(), ConnectionAddr::TcpTls { .. })
+        && std::panic::catch_unwind(rustls::ClientConfig::builder).is_err()
+    {
+        let problem = "TLS needs a rustls provider: turn on exactly one of its features `ring` and `aws_lc_rs`, or install one";
+        return Err((redis::ErrorKind::InvalidClientConfig, problem).into());
     }
     let config = config.set_connection_timeout(None::<Duration>).set_response_timeout(None);
     Client::open(info)?.get_multiplexed_async_connection_with_config(&config).await

@@ -1,5 +1,6 @@
 //! Asking for a key, waiting for another node's lease, and holding our own.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,7 +13,8 @@ use tokio::task::AbortHandle;
 use tokio::time::{Instant, timeout};
 
 use super::Client;
-use super::scripts::{ACQUIRE, Event, RELEASE, RENEW, pack_labels};
+use super::purges::covers_any;
+use super::scripts::{ACQUIRE, Event, RELEASE, RENEW, pack_labels, purge_of};
 use crate::sync::lock;
 use crate::tier::{Answer, Key, Label, Lease, Query, Record, TierError, Write};
 
@@ -22,6 +24,8 @@ const POLL: Duration = Duration::from_millis(500);
 const NEWS_LIFE: Duration = Duration::from_secs(5);
 /// How often a record may be replaced between being named and being read.
 const MOST_LOST_RACES: u8 = 8;
+/// A node waits for this many leases in turn. More means that purges void them faster than they end.
+const MOST_HOLDERS: usize = 2;
 const LONGEST_LIFE: Duration = Duration::from_secs(7 * 86_400);
 
 impl Client {
@@ -35,7 +39,7 @@ impl Client {
 
     async fn ask_until_answered(self: &Arc<Self>, query: &Query) -> Result<Answer, TierError> {
         let (token, labels) = (rand::random::<[u8; 16]>(), pack_labels(&query.labels));
-        let (mut news_after, mut lost_races) = (query.news_after, 0);
+        let (mut news_after, mut lost_races, mut holders) = (query.news_after, 0, BTreeSet::new());
         let names = self.names.of(&query.key);
         // Listening starts before Redis is asked, so that a lease that ends just after the answer
         // is not missed.
@@ -53,8 +57,11 @@ impl Client {
             let asked = Instant::now();
             let (reply, early) = join(self.run::<Vec<Value>>(&script), early).await;
             let reply = reply?;
-            let Some((Value::BulkString(kind), fields)) = reply.split_first() else { break };
-            match (&kind[..], fields) {
+            let [Value::BulkString(kind), Value::Array(unheard), fields @ ..] = &reply[..] else {
+                break;
+            };
+            let covers = |member: &Value| matches!(member, Value::BulkString(it) if purge_of(it).is_some_and(|it| covers_any(&it, &query.paths)));
+            match (if unheard.iter().any(covers) { b"behind" } else { &kind[..] }, fields) {
                 (
                     b"record",
                     [
@@ -92,6 +99,10 @@ impl Client {
                     return Ok(Answer::Lease(Box::new(RedisLease::hold(terms, *version as u64))));
                 }
                 (b"held", [Value::Int(version), Value::Int(left)]) => {
+                    holders.insert(*version);
+                    if holders.len() > MOST_HOLDERS {
+                        return Ok(Answer::GoAlone);
+                    }
                     news_after.get_or_insert((*version as u64).saturating_sub(1));
                     _ = timeout(
                         POLL.min(Duration::from_millis(*left as u64 + 1)),
@@ -126,7 +137,7 @@ impl Client {
         script.arg(news_after.map_or(String::new(), |it| it.to_string()));
         let purges = lock(&self.purges);
         script.arg(purges.known).arg(&purges.by_prefix(&query.paths)[..]);
-        script.arg(u8::from(query.preempt));
+        script.arg(u8::from(query.preempt)).arg(&self.names.channel).arg(Event::wake(&query.key));
         script
     }
 

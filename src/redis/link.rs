@@ -1,9 +1,10 @@
 //! The connections to Redis, and the circuit breaker around them.
 //!
 //! Any operation that fails or passes its deadline takes the link down. Others then fail at once,
-//! until a task has reconnected, caught up with the log and replayed this node's own purges.
+//! until a task has reconnected and caught up with the log.
 
 use std::convert::Infallible;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,10 +14,10 @@ use redis::{
     ScriptInvocation, Value,
 };
 use tokio::sync::mpsc;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 
 use super::Client;
-use super::address::{Servers, connect};
+use super::address::Servers;
 use super::scripts::Event;
 use crate::origin::Backoff;
 use crate::sync::lock;
@@ -55,11 +56,7 @@ impl Client {
         let deadline = Instant::now() + self.timeout;
         if matches!(*self.link.borrow(), Link::Starting) {
             let mut link = self.link.subscribe();
-            _ = tokio::time::timeout_at(
-                deadline,
-                link.wait_for(|link| !matches!(link, Link::Starting)),
-            )
-            .await;
+            _ = timeout_at(deadline, link.wait_for(|link| !matches!(link, Link::Starting))).await;
         }
         let (connection, used) = match &*self.link.borrow() {
             Link::Up { connection, session } => (connection.clone(), *session),
@@ -74,6 +71,8 @@ impl Client {
         })
     }
 
+    /// An operation is late only if no other has had its answer meanwhile, since the time that it
+    /// spends behind them in this node's own queue is not Redis's.
     pub(super) async fn in_time<T>(
         &self,
         operation: impl Future<Output = RedisResult<T>>,
@@ -84,7 +83,17 @@ impl Client {
                 format!("no answer in {:?}", self.timeout),
             )
         };
-        timeout(self.timeout, operation).await.unwrap_or_else(|_| Err(late().into()))
+        let (mut operation, mut quiet_since) = (pin!(operation), Instant::now());
+        loop {
+            if let Ok(answer) = timeout_at(quiet_since + self.timeout, &mut operation).await {
+                *lock(&self.last_answer) = Instant::now();
+                return answer;
+            }
+            let last_answer = *lock(&self.last_answer);
+            if std::mem::replace(&mut quiet_since, last_answer) >= last_answer {
+                return Err(late().into());
+            }
+        }
     }
 
     /// `blamed` is the session in which it went wrong, so that a late failure spares the next one.
@@ -130,31 +139,45 @@ impl Client {
         }
     }
 
-    async fn session(&self, servers: &mut Servers, session: u64) -> RedisResult<Infallible> {
+    async fn session(
+        self: &Arc<Self>,
+        servers: &mut Servers,
+        session: u64,
+    ) -> RedisResult<Infallible> {
         // The subscription has its own connection, since large replies would overrun a subscriber's
         // output limit.
         let (push_sender, mut pushes) = mpsc::unbounded_channel();
         let open = async {
             let primary = servers.candidate().await?;
-            let subscriber =
-                connect(primary.clone(), AsyncConnectionConfig::new().set_push_sender(push_sender));
-            let (commands, mut subscriber) =
-                tokio::try_join!(connect(primary, AsyncConnectionConfig::new()), subscriber)?;
+            let subscriber = servers.connect(
+                primary.clone(),
+                AsyncConnectionConfig::new().set_push_sender(push_sender),
+            );
+            let (commands, mut subscriber) = tokio::try_join!(
+                servers.connect(primary, AsyncConnectionConfig::new()),
+                subscriber
+            )?;
+            subscriber.subscribe(self.names.channel_of(&self.node)).await?;
             subscriber.subscribe(&self.names.channel).await?;
             RedisResult::Ok((commands, subscriber))
         };
         // Connecting takes several round trips.
         let opened = timeout(4 * self.timeout, open).await;
         let (mut commands, mut subscriber) = opened.map_err(std::io::Error::from)??;
+        self.check_server(&mut commands).await?;
         self.catch_up(&mut commands).await?;
         _ = timeout(self.timeout, servers.explore(&mut commands)).await;
         let mut link = self.link.subscribe();
-        let up = Link::Up { connection: commands.clone(), session };
-        self.replay_then(&mut commands, || _ = self.link.send_replace(up)).await?;
+        // New purges go straight to Redis from here on, so the replay ends however many are made.
+        self.link.send_replace(Link::Up { connection: commands.clone(), session });
+        self.replay(&mut commands).await?;
         tracing::info!("connected to Redis");
 
         let mut next_beat = Instant::now() + HEARTBEAT;
         loop {
+            if self.counts_nodes {
+                self.count_nodes(&mut commands).await?;
+            }
             tokio::select! {
                 push = pushes.recv() => {
                     if self.receive(push)? {
@@ -168,13 +191,13 @@ impl Client {
                 }
             }
             self.catch_up(&mut commands).await?;
-            self.replay_then(&mut commands, || {}).await?;
+            self.replay(&mut commands).await?;
             next_beat = Instant::now() + HEARTBEAT;
         }
     }
 
     /// Acts on a message, and returns whether none has been missed before it.
-    fn receive(&self, push: Option<PushInfo>) -> RedisResult<bool> {
+    fn receive(self: &Arc<Self>, push: Option<PushInfo>) -> RedisResult<bool> {
         let push = push.filter(|push| push.kind != PushKind::Disconnection);
         let push = push.ok_or((redis::ErrorKind::Io, "the subscription was lost"))?;
         let [_, Value::BulkString(message)] = &push.data[..] else { return Ok(true) };
@@ -185,6 +208,8 @@ impl Client {
             Some(Event::Wake(key)) => {
                 _ = lock(&self.awaited).get(&key).map(|waiters| waiters.send_replace(()))
             }
+            Some(Event::RollCall { asker, id }) => self.answer_roll_call(asker, id),
+            Some(Event::Present(id)) => self.count_present(id),
             None => {}
         }
         Ok(true)

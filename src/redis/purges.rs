@@ -15,8 +15,8 @@ use crate::tier::{Purge, Scope, TierError};
 /// Purges as the log holds them, each with its number.
 type Page = Vec<(u64, Vec<u8>)>;
 
-/// Past this, the purges made without Redis are replayed as one of everything.
-const MOST_UNSENT: usize = 10_000;
+/// Past this, the purges made without Redis are replayed as one of everything. The log holds no more.
+const MOST_UNSENT: usize = 100_000;
 const BATCH: usize = 500;
 
 #[derive(Default)]
@@ -36,11 +36,9 @@ impl Purges {
     /// The last hard and soft purges by prefix that cover any of `paths`.
     pub fn by_prefix(&self, paths: &[Arc<[u8]>]) -> [u64; 2] {
         let mut last = [0; 2];
-        for (Purge { scope, is_soft }, &number) in &self.prefixes {
-            if matches!(scope, Scope::Prefix(prefix) if paths.iter().any(|path| path.starts_with(prefix)))
-            {
-                last[usize::from(*is_soft)] = number.max(last[usize::from(*is_soft)]);
-            }
+        for (purge, &number) in self.prefixes.iter().filter(|(it, _)| covers_any(it, paths)) {
+            let last = &mut last[usize::from(purge.is_soft)];
+            *last = number.max(*last);
         }
         last
     }
@@ -58,6 +56,11 @@ impl Purges {
             self.unsent = HashMap::from([(everything(false), self.deferrals)]);
         }
     }
+}
+
+/// Whether `purge` is of a prefix of any of `paths`.
+pub(super) fn covers_any(purge: &Purge, paths: &[Arc<[u8]>]) -> bool {
+    matches!(&purge.scope, Scope::Prefix(prefix) if paths.iter().any(|path| path.starts_with(prefix)))
 }
 
 fn everything(is_soft: bool) -> Purge {
@@ -92,19 +95,14 @@ impl Client {
         script
     }
 
-    /// Sends the purges that were made without Redis, and calls `then` when none is left.
-    pub(super) async fn replay_then(
-        &self,
-        connection: &mut MultiplexedConnection,
-        then: impl FnOnce(),
-    ) -> RedisResult<()> {
+    /// Sends the purges that were made without Redis.
+    pub(super) async fn replay(&self, connection: &mut MultiplexedConnection) -> RedisResult<()> {
         loop {
             let (batch, round): (Vec<_>, _) = {
                 let purges = lock(&self.purges);
                 (purges.unsent.keys().take(BATCH).cloned().collect(), purges.deferrals)
             };
             if batch.is_empty() {
-                then();
                 return Ok(());
             }
             self.in_time(self.purge_script(&batch).invoke_async::<u64>(connection)).await?;
@@ -171,6 +169,6 @@ impl Client {
     }
 
     fn tell(&self, purge: Purge) {
-        self.listener.get().inspect(|listener| listener(purge));
+        self.listeners.purge.get().inspect(|listener| listener(purge));
     }
 }

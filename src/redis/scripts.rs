@@ -17,6 +17,8 @@ macro_rules! scripts {
 
 scripts!(
     ACQUIRE = "acquire.lua",
+    CHECK = "check.lua",
+    QUOTA = "quota.lua",
     RENEW = "renew.lua",
     RELEASE = "release.lua",
     PURGE = "purge.lua",
@@ -28,14 +30,29 @@ pub(super) struct Names {
     start: String,
     pub log: String,
     pub channel: String,
+    pub scratch: String,
+    pub calls: String,
+    pub pace: String,
 }
 
 impl Names {
     /// Redis shares channels among its databases, so the channel's name holds the database's
     /// number.
-    pub fn new(namespace: &str, database: i64) -> Self {
-        let start = format!("stampede:{{{namespace}}}:");
-        Self { log: format!("{start}log"), channel: format!("{start}events:{database}"), start }
+    pub fn new(tag: &str, database: i64) -> Self {
+        let start = format!("stampede:{{{tag}}}:");
+        Self {
+            log: format!("{start}log"),
+            scratch: format!("{start}check"),
+            calls: format!("{start}calls"),
+            pace: format!("{start}pace"),
+            channel: format!("{start}events:{database}"),
+            start,
+        }
+    }
+
+    /// The channel that only one node listens to.
+    pub fn channel_of(&self, node: &[u8; 16]) -> String {
+        format!("{}node:{:032x}", self.start, u128::from_be_bytes(*node))
     }
 
     /// The names of the key's record, lease and news.
@@ -87,6 +104,12 @@ pub(super) enum Event<'a> {
         number: u64,
         purge: Purge,
     },
+    /// A node asks every other to say when it has applied the purges before this.
+    RollCall {
+        asker: &'a [u8; 16],
+        id: &'a [u8; 8],
+    },
+    Present(&'a [u8; 8]),
 }
 
 impl<'a> Event<'a> {
@@ -94,7 +117,21 @@ impl<'a> Event<'a> {
         [b"W", &key[..]].concat()
     }
 
+    pub fn roll_call(asker: &[u8; 16], id: &[u8; 8]) -> Vec<u8> {
+        [b"R", &asker[..], id].concat()
+    }
+
+    pub fn present(id: &[u8; 8]) -> Vec<u8> {
+        [b"A", &id[..]].concat()
+    }
+
     pub fn parse(message: &'a [u8]) -> Option<Self> {
+        if let Some((asker, id)) = message.strip_prefix(b"R").and_then(<[u8]>::split_first_chunk) {
+            return Some(Self::RollCall { asker, id: id.try_into().ok()? });
+        }
+        if let Some(id) = message.strip_prefix(b"A") {
+            return id.try_into().ok().map(Self::Present);
+        }
         if let Some(key) = message.strip_prefix(b"W") {
             return key.try_into().ok().map(Self::Wake);
         }

@@ -3,15 +3,21 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use futures_util::future::BoxFuture;
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, join_all};
+use tokio::runtime::Handle;
+use tokio::sync::watch;
 
 use super::interface::{
-    self, Answer, Key, LABEL_PART, Lease, Purge, Query, Record, Scope, SharedTier, TierError, Write,
+    self, Answer, Key, Lease, Purge, Query, Record, Scope, SharedTier, TierError, Write,
 };
-use crate::freshness::Freshness;
-use crate::label::{Label, LabelKind, Selector, Severity};
+use crate::freshness::{Freshness, Lifetimes};
+use crate::label::{Label, LabelKind, Purging, Selector, Severity};
 use crate::observe::{Count, Observer, Reason};
 use crate::protocol::Protocol;
+use crate::sync::{Mutex, lock};
+
+pub(crate) type LabelDigest = Box<dyn Fn(&Label) -> Label + Send + Sync>;
 
 type SentPurge = BoxFuture<'static, Result<(), TierError>>;
 
@@ -25,18 +31,31 @@ pub(super) trait Format<P>: Send + Sync {
     where
         P: Protocol;
 
-    fn label_digest(&self, label: &Label) -> interface::Label;
-
-    /// `None` if the record is corrupt, foreign or of a newer version.
-    fn read(&self, protocol: &P, key: &Key, record: &Record) -> Option<TierReply<P>>
+    /// What a purge of the key finds its entries by.
+    fn key_labels(&self, key: &P::Key) -> Vec<interface::Label>
     where
         P: Protocol;
 
-    /// The tags and writes that tell `news` of `key`, which is `base_key` or a variant of it.
+    fn label_digest(&self, label: &Label) -> interface::Label;
+
+    /// `None` if the record is corrupt, foreign, of a newer version or made under other rules.
+    fn read(
+        &self,
+        protocol: &P,
+        question: &Question<P>,
+        key: &Key,
+        record: &Record,
+    ) -> Option<TierReply<P>>
+    where
+        P: Protocol;
+
+    /// The tags and writes that tell `news` of `key`, which is the digest of `asked`, and is
+    /// `base_key` or a variant of it.
     fn write(
         &self,
         key: Key,
         base_key: Key,
+        asked: &P::Key,
         news: News<P>,
     ) -> Option<(Vec<interface::Label>, Vec<Write>)>
     where
@@ -54,6 +73,7 @@ pub(crate) struct Question<'a, P: Protocol> {
     /// The key that `key` is a variant of, or else the same.
     pub base_key: &'a P::Key,
     pub labels: &'a [Label],
+    pub lifetimes: &'a Lifetimes,
     /// The version and age of the entry that is no longer good enough.
     pub previous: Option<(u64, Duration)>,
     /// The version of the last error that the flight has heard of.
@@ -107,17 +127,37 @@ pub(crate) struct TierLease<P: Protocol> {
     format: Arc<dyn Format<P>>,
     key: Key,
     base_key: Key,
+    asked: P::Key,
 }
 
 impl<P: Protocol> TierClient<P> {
-    /// Has `apply` called for each purge that another node makes.
-    pub fn on_purge(&self, apply: impl Fn(Selector<P::Key>, Severity) + Send + Sync + 'static) {
-        self.tier.listen(Box::new(move |purge| {
-            apply(
-                selector_of(&purge.scope),
-                if purge.is_soft { Severity::Outdate } else { Severity::Remove },
-            )
+    /// Has `apply` called for each purge that another node makes. It gives what is left of that to do.
+    pub fn on_purge(
+        &self,
+        apply: impl Fn(Selector<P::Key>, Severity) -> Option<Purging> + Send + Sync + 'static,
+    ) {
+        // Each closes when its purge is through.
+        let unfinished = Arc::<Mutex<Vec<watch::Receiver<()>>>>::default();
+        let so_far = unfinished.clone();
+        self.tier.wait_for_purges_with(Box::new(move || {
+            let ends = lock(&so_far).clone().into_iter().map(async |mut it| it.changed().await);
+            join_all(ends).map(drop).boxed()
         }));
+        self.tier.listen(Box::new(move |purge| {
+            let severity = if purge.is_soft { Severity::Outdate } else { Severity::Remove };
+            if let Some(rest) = apply(selector_of(&purge.scope), severity)
+                && let Ok(runtime) = Handle::try_current()
+            {
+                let ((running, end), mut unfinished) = (watch::channel(()), lock(&unfinished));
+                unfinished.retain(|it| it.has_changed().is_ok());
+                unfinished.push(end);
+                runtime.spawn(rest.map(move |_| drop(running)));
+            }
+        }));
+    }
+
+    pub fn confirm(&self) -> BoxFuture<'_, Result<(), TierError>> {
+        self.tier.confirm()
     }
 
     /// The form of a label that is the same on every node.
@@ -125,11 +165,17 @@ impl<P: Protocol> TierClient<P> {
         Label::new(LabelKind::Digest, self.format.label_digest(label))
     }
 
+    /// [`digest`](Self::digest), for what must not keep the tier alive.
+    pub fn label_digest(&self) -> LabelDigest {
+        let format = self.format.clone();
+        Box::new(move |label| Label::new(LabelKind::Digest, format.label_digest(label)))
+    }
+
     /// Adds the labels by which other nodes' purges find an entry: its own, and those of `keys`.
     pub fn add_digests<'a>(&self, keys: impl Iterator<Item = &'a P::Key>, labels: &mut Vec<Label>) {
         let of_keys = keys
-            .filter_map(|key| self.format.key_digest(key))
-            .map(|key| Label::new(LabelKind::Digest, &key[..LABEL_PART]));
+            .flat_map(|key| self.format.key_labels(key))
+            .map(|it| Label::new(LabelKind::Digest, it));
         let digests: Vec<_> =
             labels.iter().map(|label| self.digest(label)).chain(of_keys).collect();
         labels.extend(digests);
@@ -142,7 +188,7 @@ impl<P: Protocol> TierClient<P> {
         protocol: &P,
         observer: &Observer,
     ) -> TierReply<P> {
-        let Some((mut query, base_key)) = self.query(&question) else {
+        let Some(mut query) = self.query(&question) else {
             return TierReply::CallOrigin(None);
         };
         match question.previous {
@@ -154,13 +200,14 @@ impl<P: Protocol> TierClient<P> {
         for _ in 0..MOST_UNREADABLE {
             match self.tier.acquire(&query).await {
                 Ok(Answer::Lease(lease)) => {
-                    return TierReply::CallOrigin(Some(self.hold(lease, query.key, base_key)));
+                    return TierReply::CallOrigin(Some(self.hold(lease, &question, &query)));
                 }
-                Ok(Answer::Record(record)) => match self.format.read(protocol, &query.key, &record)
-                {
-                    Some(reply) => return reply,
-                    None => query.newer_than = query.newer_than.max(record.version),
-                },
+                Ok(Answer::Record(record)) => {
+                    match self.format.read(protocol, &question, &query.key, &record) {
+                        Some(reply) => return reply,
+                        None => query.newer_than = query.newer_than.max(record.version),
+                    }
+                }
                 Ok(Answer::Foreign) => {}
                 Ok(Answer::GoAlone) | Err(_) => break,
             }
@@ -171,33 +218,36 @@ impl<P: Protocol> TierClient<P> {
 
     /// Voids other nodes' entries and leases for the base key, and takes the lease on the key.
     pub async fn preempt(&self, question: Question<'_, P>) -> Option<TierLease<P>> {
-        let (query, base_key) = self.query(&question)?;
-        self.purge(&Selector::Key(question.base_key.clone()), Severity::Remove)?.1.await.ok()?;
+        let query = self.query(&question)?;
+        self.purge(&Selector::Key(question.base_key.clone()), Severity::Remove).1.await.ok()?;
         let query = Query { preempt: true, ..query };
         match self.tier.acquire(&query).await {
-            Ok(Answer::Lease(lease)) => Some(self.hold(lease, query.key, base_key)),
+            Ok(Answer::Lease(lease)) => Some(self.hold(lease, &question, &query)),
             _ => None,
         }
     }
 
-    /// A purge as every node applies it, and the future that sends it. `None` if it is of a key that
-    /// cannot have been shared.
+    /// A purge as every node applies it, and the future that sends it.
     pub fn purge(
         &self,
         selector: &Selector<P::Key>,
         severity: Severity,
-    ) -> Option<(Selector<P::Key>, SentPurge)> {
-        let scope = match selector {
-            Selector::All => Scope::Label(Vec::new()),
-            Selector::Key(key) => Scope::Label(self.format.key_digest(key)?[..LABEL_PART].into()),
-            Selector::Label(label) => Scope::Label(self.format.label_digest(label)),
-            Selector::Prefix(prefix) => Scope::Prefix(in_clear(prefix)),
+    ) -> (Vec<Selector<P::Key>>, SentPurge) {
+        let scopes = match selector {
+            Selector::All => vec![Scope::Label(Vec::new())],
+            Selector::Key(key) => {
+                self.format.key_labels(key).into_iter().map(Scope::Label).collect()
+            }
+            Selector::Label(label) => vec![Scope::Label(self.format.label_digest(label))],
+            Selector::Prefix(prefix) => vec![Scope::Prefix(in_clear(prefix))],
         };
         let (tier, is_soft) = (self.tier.clone(), severity == Severity::Outdate);
-        Some((
-            selector_of(&scope),
-            Box::pin(async move { tier.purge(Purge { scope, is_soft }).await }),
-        ))
+        let selectors = scopes.iter().map(selector_of).collect();
+        let send = async move {
+            let sent = scopes.into_iter().map(|scope| tier.purge(Purge { scope, is_soft }));
+            join_all(sent).await.into_iter().collect()
+        };
+        (selectors, Box::pin(send))
     }
 
     pub fn now(&self) -> Option<SystemTime> {
@@ -208,28 +258,28 @@ impl<P: Protocol> TierClient<P> {
         self.tier.is_available()
     }
 
-    /// The query, and the digest of the base key.
-    fn query(&self, question: &Question<P>) -> Option<(Query, Key)> {
+    fn query(&self, question: &Question<P>) -> Option<Query> {
         let key = self.format.key_digest(question.key)?;
         let is_variant = question.key != question.base_key;
         let base_key = if is_variant { self.format.key_digest(question.base_key)? } else { key };
         let of_kind = |is_digest| {
             question.labels.iter().filter(move |it| (it.kind == LabelKind::Digest) == is_digest)
         };
-        let query = Query {
+        Some(Query {
             key,
+            base_key,
             labels: of_kind(true).map(|label| label.bytes.to_vec()).collect(),
             paths: of_kind(false).map(|label| in_clear(label).into()).collect(),
             newer_than: 0,
             younger_than: Duration::MAX,
             news_after: question.errors_heard,
             preempt: false,
-        };
-        Some((query, base_key))
+        })
     }
 
-    fn hold(&self, lease: Box<dyn Lease>, key: Key, base_key: Key) -> TierLease<P> {
-        TierLease { lease, format: self.format.clone(), key, base_key }
+    fn hold(&self, lease: Box<dyn Lease>, question: &Question<P>, query: &Query) -> TierLease<P> {
+        let Query { key, base_key, .. } = *query;
+        TierLease { lease, format: self.format.clone(), key, base_key, asked: question.key.clone() }
     }
 }
 
@@ -246,7 +296,7 @@ impl<P: Protocol> TierLease<P> {
     /// `is_withdrawn` says that the key's record must not be served again, whatever the news.
     pub async fn release(self, news: News<'_, P>, is_withdrawn: bool) {
         let (tags, mut writes) =
-            self.format.write(self.key, self.base_key, news).unwrap_or_default();
+            self.format.write(self.key, self.base_key, &self.asked, news).unwrap_or_default();
         if is_withdrawn {
             writes.insert(0, Write::Remove);
         }

@@ -5,6 +5,8 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::Key;
+use crate::freshness::Expiry;
 use crate::protocol::Protocol;
 
 /// A [`Protocol`] that can have a shared tier: HTTP, gRPC, and `keyed` with a `Serialize` key and a
@@ -17,6 +19,21 @@ pub trait Portable: Protocol {
 
     #[doc(hidden)]
     fn encode_key(key: &Self::Key) -> Option<impl AsRef<[u8]>>;
+
+    /// A digest that goes by the key's equality, where its encoding may not.
+    #[doc(hidden)]
+    fn hash_key(_: &Self::Key) -> Option<Key> {
+        None
+    }
+
+    /// Readies a guard for a tier. Returns the rules that another node must have for its records to be used.
+    #[doc(hidden)]
+    fn join_fleet(&mut self) -> Vec<u8>;
+
+    /// What this node's options make of another's value, which has `left` to live by its record.
+    /// `None` if the record's word holds.
+    #[doc(hidden)]
+    fn expiry_of(&self, value: &Self::Value, left: Duration) -> Option<Expiry>;
 
     #[doc(hidden)]
     fn encode_value(value: &Self::Value) -> Option<Vec<u8>>;

@@ -1,33 +1,62 @@
-//! Version 1 of what is shared: digests of keys and labels, and records. `docs/fleet.md` lays it out.
+//! What is shared: digests of keys and labels, and records. `docs/fleet.md` lays it out.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde_bytes::Bytes;
+use serde_bytes::{ByteArray, Bytes};
 use sha2::{Digest, Sha256};
 
-use super::client::{FetchedEntry, Format, News, TierClient, TierReply, in_clear};
+use super::client::{FetchedEntry, Format, News, Question, TierClient, TierReply, in_clear};
 use super::codec::{Portable, millis};
 use super::interface::{self, Key, LABEL_PART, Record, SharedTier, Write};
 use crate::freshness::{Freshness, Stage};
 use crate::label::{Label, LabelKind};
 use crate::observe::Reason;
 
-const VERSION: u8 = 1;
+/// Version 1 lacks the maker, and is still read.
+const VERSION: u8 = 2;
 /// A variant rule is kept at least this long, even if the responses that declare it are not.
 const VARIANT_RULE_LIFE: Duration = Duration::from_secs(600);
 
 impl<P: Portable> TierClient<P> {
-    pub(crate) fn new(tier: impl SharedTier) -> Self {
-        Self { tier: Arc::new(tier), format: Arc::new(Version1) }
+    /// Only the nodes of one `release` share records.
+    pub(crate) fn new(tier: Arc<dyn SharedTier>, protocol: &mut P, release: &str) -> Self {
+        let rules = Sha256::new_with_prefix(Sha256::digest(protocol.join_fleet()));
+        Self { tier, format: Arc::new(Version2 { rules, release: release.to_owned() }) }
     }
 }
 
-struct Version1;
+/// Stands for the key rules and the exact key that a record was made under.
+type Maker = [u8; 16];
 
-impl<P: Portable> Format<P> for Version1 {
+struct Version2 {
+    rules: Sha256,
+    release: String,
+}
+
+impl Version2 {
+    fn maker<P: Portable>(&self, key: &P::Key) -> Maker {
+        let digest =
+            self.rules.clone().chain_update(P::hash_key(key).unwrap_or_default()).finalize();
+        std::array::from_fn(|at| digest[at])
+    }
+}
+
+impl<P: Portable> Format<P> for Version2 {
     fn key_digest(&self, key: &P::Key) -> Option<Key> {
-        key_digest::<P>(key)
+        let digest = key_digest::<P>(key)?;
+        let of_release =
+            || Sha256::new_with_prefix(digest).chain_update(&self.release).finalize().into();
+        Some(if self.release.is_empty() { digest } else { of_release() })
+    }
+
+    /// They are the same in every release, so that a purge reaches all.
+    fn key_labels(&self, key: &P::Key) -> Vec<interface::Label> {
+        [key_digest::<P>(key), P::hash_key(key)]
+            .iter()
+            .flatten()
+            .map(|it| it[..LABEL_PART].into())
+            .collect()
     }
 
     /// Each field gives one part, so a label's digest covers the digests of the labels that it covers.
@@ -41,16 +70,26 @@ impl<P: Portable> Format<P> for Version1 {
         digest
     }
 
-    fn read(&self, protocol: &P, key: &Key, record: &Record) -> Option<TierReply<P>> {
-        let Envelope { kind, timetable, tags, payload } = Envelope::open(&record.data, key)?;
+    fn read(
+        &self,
+        protocol: &P,
+        question: &Question<P>,
+        key: &Key,
+        record: &Record,
+    ) -> Option<TierReply<P>> {
+        let Envelope { kind, timetable, tags, payload, maker } = Envelope::open(&record.data, key)?;
+        maker.is_none_or(|maker| maker == self.maker::<P>(question.key)).then_some(())?;
         let Record { version, age, is_outdated: is_soft_purged, .. } = *record;
         Some(match kind {
             Kind::Entry | Kind::WaitersOnly => {
                 let (value, heap_size) = protocol.decode_value(payload, age)?;
+                let freshness = Freshness::from_fields(timetable.map(Duration::from_millis));
+                let own = protocol.expiry_of(&value, freshness.after(age).fresh_for());
+                let freshness =
+                    own.map_or(freshness, |own| freshness.within(own, question.lifetimes));
                 TierReply::Entry(FetchedEntry {
                     value,
-                    freshness: Freshness::from_fields(timetable.map(Duration::from_millis))
-                        .after(age),
+                    freshness: freshness.after(age),
                     tags: tags.into_iter().map(|tag| Label::new(LabelKind::Digest, tag)).collect(),
                     heap_size: (kind == Kind::Entry).then_some(heap_size),
                     version,
@@ -70,9 +109,15 @@ impl<P: Portable> Format<P> for Version1 {
         &self,
         key: Key,
         base_key: Key,
+        asked: &P::Key,
         news: News<P>,
     ) -> Option<(Vec<interface::Label>, Vec<Write>)> {
-        let tell = |kind, payload: &[u8]| Write::News(Envelope::plain(kind, payload).seal(&key));
+        // All the variants of a key have one maker.
+        let maker = Some(self.maker::<P>(asked));
+        let plain = |kind, payload: &[u8], key: &Key| {
+            Envelope { kind, timetable: [0; 7], tags: Vec::new(), payload, maker }.seal(key)
+        };
+        let tell = |kind, payload: &[u8]| Write::News(plain(kind, payload, &key));
         let entry = match news {
             News::Entry(entry) => entry,
             News::Unshareable(reason) => {
@@ -88,17 +133,19 @@ impl<P: Portable> Format<P> for Version1 {
         let tags: Vec<_> = entry.tags.iter().map(|tag| &*tag.bytes).collect();
         let left = entry.freshness.after(entry.age);
         let (timetable, life) = (left.to_fields().map(millis), left.end());
-        let payload = P::encode_value(entry.value)?;
+        let Some(payload) = P::encode_value(entry.value) else {
+            // Each node is to make a call of its own, as for any value that the tier cannot carry.
+            return self.write(key, base_key, asked, News::<P>::Unshareable(Reason::TooLarge));
+        };
         let seal = |kind, key| {
-            Envelope { kind, timetable, tags: tags.clone(), payload: &payload }.seal(key)
+            Envelope { kind, timetable, tags: tags.clone(), payload: &payload, maker }.seal(key)
         };
         let mut writes = vec![Write::Remove];
         if let Some(rule) = entry.variant_rule {
-            let data =
-                Envelope::plain(Kind::Variants, &P::encode_variant_rule(rule)).seal(&base_key);
+            let data = plain(Kind::Variants, &P::encode_variant_rule(rule), &base_key);
             writes.push(Write::Keep { key: base_key, data, life: life.max(VARIANT_RULE_LIFE) });
         }
-        let own_key = key_digest::<P>(entry.key)?;
+        let own_key = Format::<P>::key_digest(self, entry.key)?;
         if !life.is_zero() {
             writes.push(Write::Keep { key: own_key, data: seal(Kind::Entry, &own_key), life });
         }
@@ -125,24 +172,28 @@ enum Kind {
     Failure = 5,
 }
 
-/// A record: the version, a checksum, then the kind, timetable, tags and payload in MessagePack.
+/// A record: the version, a checksum, then the kind, timetable, tags, payload and maker in
+/// MessagePack.
 struct Envelope<'a> {
     kind: Kind,
     timetable: [u64; 7],
     tags: Vec<&'a [u8]>,
     payload: &'a [u8],
+    maker: Option<Maker>,
 }
 
 impl<'a> Envelope<'a> {
-    fn plain(kind: Kind, payload: &'a [u8]) -> Self {
-        Self { kind, timetable: [0; 7], tags: Vec::new(), payload }
-    }
-
     fn seal(&self, key: &Key) -> Vec<u8> {
         let tags: Vec<_> = self.tags.iter().map(|tag| Bytes::new(tag)).collect();
         let mut record = Vec::with_capacity(self.payload.len() + 128);
         record.extend([VERSION, 0, 0, 0, 0]);
-        let content = (self.kind as u8, self.timetable, tags, Bytes::new(self.payload));
+        let content = (
+            self.kind as u8,
+            self.timetable,
+            tags,
+            Bytes::new(self.payload),
+            self.maker.map(ByteArray::new),
+        );
         rmp_serde::encode::write(&mut record, &content).expect("writing to a vector cannot fail");
         let sum = checksum(key, &record[5..]);
         record[1..5].copy_from_slice(&sum);
@@ -151,10 +202,15 @@ impl<'a> Envelope<'a> {
 
     /// `None` if it is corrupt, of another version, or of another key.
     fn open(record: &'a [u8], key: &Key) -> Option<Self> {
-        let (&[VERSION, sum @ ..], content) = record.split_first_chunk::<5>()? else { return None };
+        let (&[version, sum @ ..], content) = record.split_first_chunk::<5>()?;
         (sum == checksum(key, content)).then_some(())?;
-        let (kind, timetable, tags, payload): (u8, _, _, _) =
-            rmp_serde::from_slice(content).ok()?;
+        let (kind, timetable, tags, payload, maker): (u8, _, _, _, Option<ByteArray<16>>) =
+            match version {
+                1 => rmp_serde::from_slice(content).map(|(a, b, c, d)| (a, b, c, d, None)).ok()?,
+                VERSION => rmp_serde::from_slice(content).ok()?,
+                _ => return None,
+            };
+        let maker = maker.map(ByteArray::into_array);
         let kinds = [
             Kind::Entry,
             Kind::WaitersOnly,
@@ -163,7 +219,7 @@ impl<'a> Envelope<'a> {
             Kind::Error,
             Kind::Failure,
         ];
-        Some(Self { kind: *kinds.get(usize::from(kind))?, timetable, tags, payload })
+        Some(Self { kind: *kinds.get(usize::from(kind))?, timetable, tags, payload, maker })
     }
 }
 

@@ -32,6 +32,18 @@ pub trait SharedTier: Send + Sync + 'static {
     /// the tier must apply it before it gives any record again.
     fn purge(&self, purge: Purge) -> BoxFuture<'_, Result<(), TierError>>;
 
+    /// Resolves once every live node has applied the purges that this one has sent. The guard sets the
+    /// deadline.
+    fn confirm(&self) -> BoxFuture<'_, Result<(), TierError>> {
+        Box::pin(async { Err(TierError::new("this tier cannot ask other nodes")) })
+    }
+
+    /// Called once, before `listen`. A large purge goes on after the listener returns, so a node awaits
+    /// what `applied` gives before it answers another's [`confirm`](Self::confirm).
+    fn wait_for_purges_with(&self, applied: Box<dyn Fn() -> BoxFuture<'static, ()> + Send + Sync>) {
+        drop(applied);
+    }
+
     /// Whether it is in use, and not waiting to recover.
     fn is_available(&self) -> bool;
 
@@ -47,6 +59,8 @@ pub trait SharedTier: Send + Sync + 'static {
 pub struct Query {
     /// Which key.
     pub key: Key,
+    /// The key that it is a variant of, or else the same. A lease writes only to variants of this.
+    pub base_key: Key,
     /// The labels of the request.
     pub labels: Vec<Label>,
     /// What [`Scope::Prefix`] matches against. These are in the clear, and must stay in the process.

@@ -13,7 +13,7 @@ mod format;
 mod interface;
 
 pub(crate) use self::client::{
-    FetchedEntry, News, Question, SharedEntry, TierClient, TierLease, TierReply,
+    FetchedEntry, LabelDigest, News, Question, SharedEntry, TierClient, TierLease, TierReply,
 };
 #[cfg(feature = "tier")]
 pub use self::codec::Portable;

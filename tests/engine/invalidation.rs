@@ -93,7 +93,7 @@ async fn an_unrelated_purge_leaves_a_fill_alone(protocol: Protocol) {
 }
 
 async fn a_fill_older_than_the_purge_log_is_not_stored(protocol: Protocol) {
-    assert_eq!(next_after_purging(protocol, (1..20_000).map(Purge::Tag)).await, "v2");
+    assert_eq!(next_after_purging(protocol, (1..70_000).map(Purge::Tag)).await, "v2");
 }
 
 async fn constant_purging_starves_nobody(protocol: Protocol) {

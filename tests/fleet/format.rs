@@ -110,7 +110,7 @@ async fn a_corrupt_foreign_or_newer_record_is_a_counted_miss() {
     ask().await;
     let name = redis.records().await.remove(0);
     let damages: [fn(&mut Vec<u8>); 4] = [
-        |data| data[0] = 2,
+        |data| data[0] = 3,
         |data| *data.last_mut().unwrap() ^= 1,
         |data| data.truncate(20),
         Vec::clear,

@@ -2,17 +2,26 @@
 //!
 //! Set `REDIS_SERVER` to test another server, such as `valkey-server`.
 
+#[path = "../support/log.rs"]
+mod log;
 #[path = "../support/rig.rs"]
 #[expect(dead_code)]
 mod rig;
+#[path = "../support/subscriber.rs"]
+mod subscriber;
 
+mod budgets;
+mod clusters;
+mod deploys;
 mod format;
 mod harness;
 mod invalidation;
 mod leases;
 mod node;
 mod outages;
+mod pressure;
 mod protocols;
+mod relay;
 mod servers;
 mod soak;
 
@@ -40,10 +49,14 @@ fn main() {
         return node::serve(&setting);
     }
     let modules = [
+        budgets::trials,
+        clusters::trials,
+        deploys::trials,
         format::trials,
         invalidation::trials,
         leases::trials,
         outages::trials,
+        pressure::trials,
         protocols::trials,
         soak::trials,
     ];

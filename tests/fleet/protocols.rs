@@ -21,6 +21,8 @@ crate::trials!(
     stale_stands_in_for_another_nodes_overdue_call,
     a_record_past_its_lifetime_is_no_answer_however_late_it_was_written,
     a_changed_type_is_a_miss,
+    servers_that_are_called_by_their_own_addresses_can_share,
+    unrelated_writes_do_not_keep_a_tagged_response_from_being_stored,
     channels_are_shared_only_when_declared_one_backend,
     a_malformed_url_is_an_error_that_hides_the_password,
 );
@@ -188,6 +190,36 @@ async fn stale_stands_in_for_another_nodes_overdue_call() {
     let _hung = start(&first, 1);
     eventually("the refresh has begun", async || origin.calls() == 2).await;
     assert_eq!((get(&second, 1).await.unwrap().as_str(), origin.calls()), ("v1", 2));
+}
+
+async fn servers_that_are_called_by_their_own_addresses_can_share() {
+    use catalog::{ProductId, catalog_client::CatalogClient, catalog_server::CatalogServer};
+    let (redis, origin) = (Redis::start().await, Origin::versions(ms(0)));
+    for pod in ["http://10.0.0.1:50051", "http://10.0.0.2:50051"] {
+        let guard = StampedeGuardLayer::grpc(["/shop.Catalog/GetProduct"]).one_backend();
+        let guard = guard.ttl(secs(60)).redis(redis.url(), "test").build();
+        let server = guard.layer(CatalogServer::new(Shop(origin.service.clone())));
+        let mut client = CatalogClient::with_origin(server, pod.parse().unwrap());
+        assert_eq!(client.get_product(ProductId { id: 1 }).await.unwrap().get_ref().name, "v1");
+        redis.settled().await;
+    }
+}
+
+async fn unrelated_writes_do_not_keep_a_tagged_response_from_being_stored() {
+    let (redis, (open, gate)) = (Redis::start().await, tokio::sync::watch::channel(false));
+    let origin = Origin::new(move |_, _| {
+        let mut gate = gate.clone();
+        async move { gate.wait_for(|is_open| *is_open).await.map(|_| Ok(String::new()))? }
+    });
+    let [(rig, guard)] = fleet(Protocol::Http, &redis, Options::default(), &origin);
+    let (Rig::Http(pages), call) = (&rig, start(&guard, 0)) else { unreachable!() };
+    eventually("the call has begun", async || origin.calls() == 1).await;
+    for number in 1..=8400 {
+        pages.invalidate_path(format!("/{number}")).await.unwrap();
+    }
+    open.send_replace(true);
+    call.await.unwrap().unwrap();
+    assert_eq!(rig.stats().entries, 1);
 }
 
 async fn a_changed_type_is_a_miss() {

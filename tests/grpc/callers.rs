@@ -179,3 +179,21 @@ async fn an_outer_guard_never_shares_what_an_inner_one_keys_on() {
     assert_each_their_own(&CatalogClient::new(shop.serve(outer).await)).await;
     assert_eq!(shop.calls(), 3);
 }
+
+#[tokio::test]
+async fn each_listener_has_its_own_answers() {
+    let shop =
+        Shop::new(|_, request| named(request, request.local_addr().unwrap().port().to_string()));
+    for guard in [guard().build(), guard().public().build()] {
+        for _ in 0..3 {
+            let incoming = TcpIncoming::bind(([127, 0, 0, 1], 0).into()).unwrap();
+            let address = incoming.local_addr().unwrap();
+            let server = Server::builder().layer(guard.clone()).add_service(shop.service());
+            tokio::spawn(server.serve_with_incoming(incoming));
+            let endpoint = Endpoint::try_from(format!("http://{address}")).unwrap();
+            let client =
+                CatalogClient::new(endpoint.origin("http://shop".parse().unwrap()).connect_lazy());
+            assert_eq!(get(&client, 1).await, address.port().to_string());
+        }
+    }
+}

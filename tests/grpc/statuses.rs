@@ -323,3 +323,30 @@ async fn stale_stands_in_when_the_server_times_a_call_out() {
     assert_eq!(outcome(client.get_product(ProductId { id: 2 }).await), "Cancelled");
     assert_eq!(outcome(client.get_product(ProductId { id: 1 }).await), "v1");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_stream_that_is_refused_before_its_first_message_is_tried_with_its_callers_credentials() {
+    let server = service_fn(async |request: http::Request<Body>| {
+        let token = request.headers().get("authorization").cloned();
+        let frames = stream::once(sleep(10 * WORK)).flat_map(move |()| {
+            let mut trailers = HeaderMap::new();
+            let code = if token.is_some() { Code::Ok } else { Code::Unauthenticated };
+            Status::new(code, "").add_header(&mut trailers).unwrap();
+            let name = token.as_ref().map(|it| it.to_str().unwrap().to_owned());
+            let message = name.map(|name| Frame::data(framed(Product { id: 1, name })));
+            stream::iter(
+                message.into_iter().chain([Frame::trailers(trailers)]).map(Ok::<_, Status>),
+            )
+        });
+        http::Response::builder()
+            .header("content-type", "application/grpc")
+            .body(Body::new(StreamBody::new(frames)))
+    });
+    let client = CatalogClient::new(guard().public().build().layer(server));
+    let ask = async |user| {
+        outcome(client.clone().get_product(with_metadata("authorization", user)).await)
+    };
+    for _ in 0..3 {
+        assert_eq!(join_all(["ann", "bob", "cat"].map(ask)).await, ["ann", "bob", "cat"]);
+    }
+}

@@ -70,7 +70,9 @@ async fn slow_readers_slow_only_their_own_origin() {
         most
     };
     let (got, most) = tokio::join!(readers, watcher);
-    assert_eq!((got, site.calls()), (vec![Ok(3 * MIB); 300], 70 + 300 + 1));
+    assert!(got == vec![Ok(3 * MIB); 300]);
+    // Which entries the buffers evict depends on the store's random hashes.
+    assert!(site.calls() <= 70 + 300 + 5, "{} calls", site.calls());
     assert!(most <= CAPACITY + CAPACITY / 8, "{} MiB", most / MIB);
 }
 
@@ -98,4 +100,21 @@ async fn an_expired_entry_stays_only_if_it_can_be_revalidated() {
         sleep(secs(3600)).await;
         assert_eq!(site.guard.stats().entries, entries);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn clients_that_pin_evicted_entries_leave_other_keys_cached() {
+    let (site, _) = full_site().await;
+    let mut stalled = Vec::new();
+    for path in (0..40).map(|number| format!("/1536/{number}")) {
+        download(&site, &path, None).await.unwrap();
+        stalled.push(site.open(request(&path, &[])).await);
+    }
+    site.guard.clear().await.unwrap();
+    assert!(bytes(&site) >= CAPACITY * 3 / 4);
+    let calls = site.calls();
+    for _ in 0..20 {
+        assert_eq!(download(&site, "/400/hot", None).await, Ok(400 * KIB));
+    }
+    assert_eq!(site.calls(), calls + 1);
 }

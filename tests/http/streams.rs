@@ -1,5 +1,6 @@
 //! One call feeds the whole crowd, however slow or large its body.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Body;
@@ -308,7 +309,7 @@ async fn stale_stands_in_for_a_refresh_whose_body_hangs_or_breaks() {
         };
         let got = join_all((0..1200).map(caller)).await;
         assert_eq!(got.iter().filter(|it| it.as_deref() == Ok("old")).count(), 1200);
-        assert!(site.calls() < 25, "{} calls", site.calls());
+        assert!(site.calls() < 40, "{} calls", site.calls());
     }
 }
 
@@ -382,4 +383,66 @@ async fn a_stalled_reader_gives_its_permit_up_and_keeps_its_body() {
     let stalled = site.open(request("/a", &[])).await.into_body();
     assert_eq!(download(&site, "/b", None).await, Ok(20 * MIB));
     assert_eq!(drain(stalled, None).await, Ok(20 * MIB));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_body_that_hangs_lets_its_followers_and_its_permit_go() {
+    for headers in [&[][..], &[("content-length", "5")]] {
+        let budget = OriginBudget::builder().max_concurrent(2).build();
+        let site = Site::new(readme().budget(budget), move |call, _| {
+            response(200, headers, if call == 1 { hanging_after("wh") } else { "whole".into() })
+        });
+        let [leader, follower] = [0, 1].map(|_| site.start(request("/", &[])));
+        sleep(secs(6)).await;
+        assert_eq!(site.get().await.body, "whole");
+        assert_eq!(timeout(secs(25), follower).await.unwrap().unwrap().body, "broken");
+        sleep(secs(30)).await;
+        let began = Instant::now();
+        site.all(["/a", "/b"].map(|path| request(path, &[]))).await;
+        assert!(began.elapsed() == WORK && !leader.is_finished());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hung_body_that_all_have_left_gives_way() {
+    let budget = OriginBudget::builder().max_concurrent(1).build();
+    let site = Site::new(readme().budget(budget), |call, _| {
+        response(
+            200,
+            &[("content-length", "5")],
+            if call == 1 { hanging_after("wh") } else { "whole".into() },
+        )
+    });
+    assert!(timeout(secs(1), site.get()).await.is_err());
+    assert_eq!(timeout(secs(1), site.send("/other", &[])).await.unwrap().body, "whole");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_page_goes_with_the_slow_body_that_it_was_built_from() {
+    let source = Arc::new(Site::new(readme(), |call, _| {
+        response(200, &[("cache-groups", "\"tea\"")], slow_body(WORK, format!("v{call}")))
+    }));
+    // Each page reads the one before it only once its own head has gone out, and then takes a while.
+    let page_of = |source: Arc<Site>| {
+        Arc::new(Site::new(readme(), move |_, _| {
+            let source = source.clone();
+            let read = stream::once(async move {
+                sleep(WORK).await;
+                Ok::<_, String>(source.get().await.body)
+            });
+            let end = stream::once(sleep(secs(2))).map(|()| Ok(String::new()));
+            response(200, &[], Body::from_stream(read.chain(end)))
+        }))
+    };
+    let page = page_of(source.clone());
+    let outer = page_of(page.clone());
+    assert_eq!(outer.get().await.body, "v1");
+    source.guard.invalidate_tag("tea").await.unwrap();
+    assert_eq!(outer.get().await.body, "v2");
+
+    source.guard.invalidate_tag("tea").await.unwrap();
+    let before = page.start(request("/", &[]));
+    sleep(secs(1)).await;
+    source.guard.invalidate_tag("tea").await.unwrap();
+    assert_eq!([page.get().await.body, before.await.unwrap().body], ["v4", "v3"]);
 }

@@ -58,11 +58,15 @@ pub(in crate::engine) async fn call_alone<F: Future>(
             Err(refusal) => Err(refusal),
         },
     };
+    let permit = match permit {
+        Ok(mut permit) => permit.confirm().await.map(|()| permit),
+        refused => refused,
+    };
     tally.conclude(if permit.is_ok() { count } else { Some(Count::Shed) });
     let mut permit = permit.map_err(|refusal| context.shed(refusal))?;
     gate.count(&mut permit);
     let _in_flight = matches!(count, Some(Count::Miss)).then(|| observer.begin_origin_call());
     // The box spares the many requests that never get here the room for this future.
     let output = Box::pin(CallStack::enter(None, gate.budget_id(), call())).await;
-    Ok((output, permit.for_body()))
+    Ok((output, permit.for_body(context.settings.fill_timeout)))
 }

@@ -23,11 +23,11 @@ pub(super) use self::stack::CallStack;
 pub(super) use self::supervisor::{Purpose, flight_id, task_of};
 use super::context::Context;
 use super::entry::Entry;
-use super::flight::{LeaderGuard, State};
+use super::flight::{Dependencies, LeaderGuard, State};
 use super::miss::Verdict;
 use crate::freshness::Lifetimes;
 use crate::observe::WarmOutcome;
-use crate::origin::{BodyPermit, OriginPermit, Refusal};
+use crate::origin::{BodyPermit, Refusal};
 use crate::protocol::Protocol;
 
 /// A request that has yet to be sent to the origin.
@@ -58,6 +58,7 @@ pub(crate) struct Call<P: Protocol, R> {
     guard: CallGuard<P>,
     /// `None` for a refresh or an insert, and once the leader has had its reply.
     leader: Option<oneshot::Sender<Reply<R>>>,
+    dependencies: Option<Arc<Dependencies>>,
     /// What its task does once the call is over, with no supervisor.
     pub sequel: Option<BoxFuture<'static, ()>>,
 }
@@ -68,7 +69,7 @@ impl<P: Protocol, R> Call<P, R> {
         lifetimes: Lifetimes,
         leader: Option<oneshot::Sender<Reply<R>>>,
     ) -> Self {
-        Self { lifetimes, guard, leader, sequel: None }
+        Self { lifetimes, guard, leader, dependencies: None, sequel: None }
     }
 
     pub fn context(&self) -> &Context<P> {
@@ -126,7 +127,7 @@ impl<P: Protocol, R> Call<P, R> {
 
     /// Takes the call's permit, for a body that goes at its readers' pace.
     pub fn permit_for_body(&mut self) -> Option<BodyPermit> {
-        self.guard.permit.take().and_then(OriginPermit::for_body)
+        self.guard.permit.take()?.for_body(self.context().settings.fill_timeout)
     }
 
     /// Counts a failed call that the leader made by itself as one of the flight's.
@@ -156,6 +157,6 @@ impl<P: Protocol, R> Call<P, R> {
 
     /// Keeps the call going for a leader that has its response but not yet all of the body.
     pub fn leader_guard(&self) -> LeaderGuard {
-        LeaderGuard::new(&self.guard.flight, 0)
+        LeaderGuard::of_reader(&self.guard.flight, self.dependencies.clone())
     }
 }

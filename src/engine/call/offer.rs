@@ -6,14 +6,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use tokio::time::Instant;
 
-use super::Call;
+use super::{Call, CallGuard};
 use crate::engine::entry::{Entry, History, RefreshError};
-use crate::engine::flight::{Extent, Offer, State};
+use crate::engine::flight::{Dependencies, Extent, Offer, Outcome, State};
 use crate::engine::store::{Item, MarkerKind};
-use crate::label::Label;
+use crate::label::{Label, Reads};
 use crate::protocol::Protocol;
+use crate::tier::TierClient;
 
 impl<P: Protocol, R> Call<P, R> {
     /// From now on the protocol says when the call is late, since only it sees the body's progress.
@@ -24,7 +26,7 @@ impl<P: Protocol, R> Call<P, R> {
 
     /// Lets the flight's requests, and those that join it, have `value` before it is whole.
     pub fn offer(
-        &self,
+        &mut self,
         value: P::Value,
         tags: Vec<Label>,
         variant: Option<(P::VariantRule, P::Key)>,
@@ -43,7 +45,15 @@ impl<P: Protocol, R> Call<P, R> {
         };
         let mut marker =
             variant_rule.clone().map(|rule| guard.marker(base, MarkerKind::Variants(rule)));
-        let offer = Arc::new(Offer { entry: Arc::new(entry), variant_rule, extent });
+        let dependencies = Arc::new(Dependencies {
+            guard: guard.context.source.clone(),
+            key: base.hash,
+            labels: entry.labels.clone(),
+            reads: Reads::of_running_call(),
+            digest: guard.context.tier.as_ref().map(TierClient::label_digest),
+        });
+        self.dependencies = Some(dependencies.clone());
+        let offer = Arc::new(Offer { entry: Arc::new(entry), variant_rule, extent, dependencies });
         guard.context.store.write(base.hash, |shard| {
             if flight.read(State::is_listed) {
                 if flight.read(State::unshared).is_some() {
@@ -94,9 +104,16 @@ impl<P: Protocol, R> Call<P, R> {
         self.guard.flight.read(State::is_listed)
     }
 
-    /// Whether the flight is receiving both an older and a newer body, either of which may be stored.
-    pub fn is_superfluous(&self) -> bool {
-        self.guard.flight.read(|state| state.is_between_others(self.guard.sequence))
+    /// Whether another call has given the flight a whole value.
+    pub fn is_answered(&self) -> bool {
+        self.guard.flight.read(|state| matches!(state.outcome(), Some(Outcome::Answered(_))))
+    }
+
+    /// Whether another call needs its permit, or the flight is receiving an older and a newer body too.
+    pub fn is_in_the_way(&self) -> bool {
+        let CallGuard { context, flight, sequence, route, permit, .. } = &self.guard;
+        flight.read(|state| state.is_between_others(*sequence))
+            || (permit.is_some() && context.settings.gate.crowded(*route).now_or_never().is_some())
     }
 
     fn close(&self, event: fn(&mut State<P>, u64)) {

@@ -124,19 +124,24 @@ async fn yield_until_spawned() {
 impl<P: Protocol, R> Call<P, R> {
     /// Returns whether the call may go to the origin.
     async fn gain_permit(&mut self, is_refresh: bool) -> bool {
-        if self.guard.permit.is_some() {
-            return true;
-        } else if is_refresh {
-            Box::pin(self.guard.prepare_refresh()).await;
-            return self.guard.permit.is_some();
-        }
-        match self.guard.admit().await {
-            Some(Ok(permit)) => self.guard.start(permit),
-            Some(Err(refusal)) => {
+        let admitted = match self.guard.permit.take() {
+            Some(permit) => Some(Ok(permit)),
+            None if is_refresh => {
+                Box::pin(self.guard.prepare_refresh(&self.lifetimes)).await.map(Ok)
+            }
+            None => self.guard.admit().await,
+        };
+        let confirmed = match admitted {
+            Some(Ok(mut permit)) => permit.confirm().await.map(|()| permit),
+            Some(Err(refusal)) => Err(refusal),
+            None => return false,
+        };
+        match confirmed {
+            Ok(permit) => self.guard.start(permit),
+            Err(refusal) => {
                 self.guard.end(|_, _| CallEnd::Refused(refusal));
                 self.send(Reply::Refused(refusal));
             }
-            None => {}
         }
         self.guard.permit.is_some()
     }

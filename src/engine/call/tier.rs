@@ -11,58 +11,57 @@ use super::guard::CallGuard;
 use crate::engine::entry::{Entry, History, RefreshError};
 use crate::engine::flight::{CallEnd, State};
 use crate::engine::store::MarkerKind;
-use crate::freshness::Stage;
+use crate::freshness::{Lifetimes, Stage};
 use crate::observe::{Reason, Source};
+use crate::origin::OriginPermit;
 use crate::protocol::Protocol;
 use crate::tier::{FetchedEntry, Question, TierReply};
 
 impl<P: Protocol> CallGuard<P> {
     /// Asks on behalf of the flight's waiters. They all keep their requests, since the tier may say
     /// that the key is uncacheable. If the origin must be called, one of them then leads.
-    pub(in crate::engine) async fn ask_tier_for_waiters(mut self) {
+    pub(in crate::engine) async fn ask_tier_for_waiters(mut self, lifetimes: Lifetimes) {
         let flight = self.flight.clone();
         tokio::select! {
             biased;
-            () = self.ask_tier() => {}
+            () = self.ask_tier(&lifetimes) => {}
             () = flight.until(|state| (!state.is_attended()).then_some(())) => {}
         }
     }
 
     /// Asks before a refresh, and takes a permit if the origin is to be called and has room now.
-    pub(super) async fn prepare_refresh(&mut self) {
+    pub(super) async fn prepare_refresh(&mut self, lifetimes: &Lifetimes) -> Option<OriginPermit> {
         let context = self.context.clone();
         if self.asks_tier {
             tokio::select! {
-                () = self.ask_tier() => {}
-                () = context.background.cancelled() => return,
+                () = self.ask_tier(lifetimes) => {}
+                () = context.background.cancelled() => return None,
             }
         }
-        if !self.has_ended {
-            match context.settings.gate.try_enter(self.route, self.flight.key().hash) {
-                Some(permit) => self.start(permit),
-                // The pause spares the tier the same question from every request.
-                None => {
-                    context.back_off(self.previous.as_ref(), RefreshError::Refused, Duration::ZERO)
-                }
-            }
+        (!self.has_ended).then_some(())?;
+        let permit = context.settings.gate.try_enter(self.route, self.flight.key().hash);
+        if permit.is_none() {
+            // The pause spares the tier the same question from every request.
+            context.back_off(self.previous.as_ref(), RefreshError::Refused, Duration::ZERO);
         }
+        permit
     }
 
     /// Takes the key's lease from whichever node has it, for a value that is at hand.
-    pub(in crate::engine) async fn preempt_tier(&mut self) {
+    pub(in crate::engine) async fn preempt_tier(&mut self, lifetimes: &Lifetimes) {
         if let Some(tier) = &self.context.tier {
-            let lease = tier.preempt(self.question()).await;
+            let lease = tier.preempt(self.question(lifetimes)).await;
             self.flight.apply(|state| state.tier_answered(self.sequence, lease, false));
         }
     }
 
     /// The call has ended afterwards, unless the origin must be called.
-    async fn ask_tier(&mut self) {
+    async fn ask_tier(&mut self, lifetimes: &Lifetimes) {
         let context = self.context.clone();
         let Some(tier) = &context.tier else { return };
         let mut errors_heard = None;
         loop {
-            let question = Question { errors_heard, ..self.question() };
+            let question = Question { errors_heard, ..self.question(lifetimes) };
             let asked = tier.ask(question, &context.protocol, &context.observer);
             // Nobody hangs on another node's call either.
             let reply = timeout(context.settings.fill_timeout, asked).await;
@@ -72,7 +71,10 @@ impl<P: Protocol> CallGuard<P> {
                     self.flight.apply(|state| state.tier_answered(self.sequence, lease, was_late))
                 }
                 TierReply::Error { version } => {
-                    self.flight.apply(State::count_error);
+                    self.flight.apply(|state| {
+                        state.count_error();
+                        state.falter();
+                    });
                     errors_heard = Some(version);
                     continue;
                 }
@@ -98,13 +100,14 @@ impl<P: Protocol> CallGuard<P> {
         }
     }
 
-    fn question(&self) -> Question<'_, P> {
+    fn question<'a>(&'a self, lifetimes: &'a Lifetimes) -> Question<'a, P> {
         let (flight, to) = (&self.flight, &self.flight.to);
         let previous = self.previous.as_ref().map(|entry| (entry.version, entry.age()));
         Question {
             key: &flight.key().key,
             base_key: &to.base.key,
             labels: &to.labels,
+            lifetimes,
             previous,
             errors_heard: None,
         }

@@ -14,7 +14,7 @@ use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use tokio::sync::futures::Notified;
 
-pub(super) use self::outcome::{Answer, CallEnd, Offer, Outcome};
+pub(super) use self::outcome::{Answer, CallEnd, Dependencies, Offer, Outcome};
 pub(crate) use self::outcome::{Extent, WarmResult};
 use self::state::Effects;
 pub(super) use self::state::State;
@@ -133,6 +133,8 @@ pub(crate) struct LeaderGuard {
     /// reader must not keep it, and its entry, alive.
     flight: Weak<dyn AnyFlight>,
     demand: isize,
+    /// They are noted once more on drop, since a body may read its sources as it is made.
+    dependencies: Option<Arc<Dependencies>>,
 }
 
 trait AnyFlight: Send + Sync {
@@ -148,12 +150,27 @@ impl<P: Protocol> AnyFlight for Flight<P> {
 impl LeaderGuard {
     pub(super) fn new<P: Protocol>(flight: &Arc<Flight<P>>, demand: isize) -> Self {
         flight.count_leader(1, demand);
-        Self { flight: Arc::<Flight<P>>::downgrade(flight), demand }
+        Self { flight: Arc::<Flight<P>>::downgrade(flight), demand, dependencies: None }
+    }
+
+    pub(super) fn of_reader<P: Protocol>(
+        flight: &Arc<Flight<P>>,
+        dependencies: Option<Arc<Dependencies>>,
+    ) -> Self {
+        let mut guard = Self::new(flight, 0);
+        guard.dependencies = dependencies;
+        guard
+    }
+
+    /// Makes the running call, if there is one, depend on the body that is being read.
+    pub fn note_read(&self) {
+        self.dependencies.as_deref().inspect(|it| it.note());
     }
 }
 
 impl Drop for LeaderGuard {
     fn drop(&mut self) {
+        self.note_read();
         self.flight.upgrade().inspect(|flight| flight.count_leader(-1, self.demand));
     }
 }

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use crate::engine::entry::Entry;
-use crate::label::Sequence;
+use crate::label::{self, Label, Reads, Sequence};
 use crate::observe::{Reason, Source, WarmOutcome};
 use crate::origin::Refusal;
 use crate::protocol::Protocol;
-use crate::tier::{News, SharedEntry, TierLease};
+use crate::tier::{LabelDigest, News, SharedEntry, TierLease};
 
 /// How one call ends.
 pub(in crate::engine) enum CallEnd<P: Protocol> {
@@ -48,6 +48,31 @@ pub(in crate::engine) struct Offer<P: Protocol> {
     pub entry: Arc<Entry<P>>,
     pub variant_rule: Option<P::VariantRule>,
     pub extent: Extent,
+    pub dependencies: Arc<Dependencies>,
+}
+
+/// What an entry that is built from an arriving body depends on.
+pub(in crate::engine) struct Dependencies {
+    pub guard: Arc<label::Source>,
+    pub key: u64,
+    pub labels: Box<[Label]>,
+    pub reads: Reads,
+    pub digest: Option<LabelDigest>,
+}
+
+impl Dependencies {
+    /// The tags for all that the body's call has read so far.
+    pub fn sources(&self) -> Vec<Label> {
+        let tags = self.reads.tags();
+        self.digest.as_ref().map(|digest| tags.iter().map(digest).collect()).unwrap_or(tags)
+    }
+
+    /// Notes them for the running call, if that is another.
+    pub fn note(&self) {
+        if !self.reads.are_of_running_call() {
+            self.guard.note_read(self.key, || [&self.labels[..], &self.sources()].concat());
+        }
+    }
 }
 
 /// What the head of a response says of its body's size.

@@ -196,7 +196,7 @@ impl<P: Protocol> State<P> {
         self.lease.as_ref().inspect(|lease| lease.let_go());
     }
 
-    /// A call's body has paused for so long that a stale entry is the better answer.
+    /// A stale entry is now the better answer, as when a body has paused or another node has failed.
     pub fn falter(&mut self) {
         (self.is_failing, self.effects.wake) = (true, true);
     }
@@ -223,6 +223,12 @@ impl<P: Protocol> State<P> {
         if let Some(reason) = unshared {
             self.is_listed = false;
             self.release_lease(Some(&Outcome::Unshared(reason)));
+        }
+        // Another node is to try, or a call that hangs here would shut the whole fleet out.
+        if let Some(lease) = self.lease.take() {
+            let was_rejected = self.was_rejected;
+            self.effects.release =
+                Some(Box::new(Release { lease: *lease, outcome: None, was_rejected }));
         }
         self.result
             .get_or_insert(unshared.map_or(WarmOutcome::Failed, WarmOutcome::NotStored).into());

@@ -50,12 +50,14 @@ pub(super) struct Backlog {
     /// A cursor that is missing has been cut.
     cursors: HashMap<CursorId, Cursor, ahash::RandomState>,
     last_id: CursorId,
-    /// How many of the cursors are read from. The others only hold a place.
+    /// How many of the cursors are not seats.
     pub readers: usize,
     /// The readers that are at the end, and waiting.
     hungry: HashMap<CursorId, Waker, ahash::RandomState>,
     /// Whether a hungry reader has given up since the last chunk came.
     pub is_deserted: bool,
+    /// Whether the followers have been cut for the origin's silence.
+    pub has_hung: bool,
     pub pump: Option<Waker>,
     /// The bytes that have come since the hungry readers were last woken.
     pub unannounced: usize,
@@ -73,7 +75,15 @@ struct Cursor {
     chunk: u64,
     offset: u64,
     moved_at: Instant,
-    is_reader: bool,
+    role: Role,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Role {
+    /// It is not read from, and only holds a place.
+    Seat,
+    Leader,
+    Follower,
 }
 
 pub(super) enum Next {
@@ -101,6 +111,7 @@ impl SharedBacklog {
             readers: 0,
             hungry,
             is_deserted: false,
+            has_hung: false,
             pump: None,
             unannounced: 0,
             to_wake: SmallVec::new(),
@@ -125,13 +136,13 @@ fn hasher() -> ahash::RandomState {
 /// The readers' side.
 impl Backlog {
     /// A cursor at the beginning. If that has been dropped, the cursor is as one that has been cut.
-    pub fn join(&mut self, is_reader: bool) -> CursorId {
+    pub fn join(&mut self, role: Role) -> CursorId {
         self.last_id += 1;
         if self.first == 0 {
             self.chunks.iter_mut().for_each(|chunk| chunk.unread_by += 1);
-            let cursor = Cursor { chunk: 0, offset: 0, moved_at: Instant::now(), is_reader };
+            let cursor = Cursor { chunk: 0, offset: 0, moved_at: Instant::now(), role };
             self.cursors.insert(self.last_id, cursor);
-            self.readers += usize::from(is_reader);
+            self.readers += usize::from(role != Role::Seat);
         }
         self.last_id
     }
@@ -140,7 +151,7 @@ impl Backlog {
         let Some(cursor) = self.cursors.remove(&id) else { return };
         let read = (cursor.chunk - self.first) as usize;
         self.chunks.iter_mut().skip(read).for_each(|chunk| chunk.unread_by -= 1);
-        self.readers -= usize::from(cursor.is_reader);
+        self.readers -= usize::from(cursor.role != Role::Seat);
         self.is_deserted |= self.hungry.remove(&id).is_some();
         self.trim();
         self.to_wake.extend(self.pump.take());
@@ -247,6 +258,16 @@ impl Backlog {
         };
         let stalled: Vec<_> = self.cursors.iter().filter(is_stalled).map(|(id, _)| *id).collect();
         stalled.into_iter().for_each(|id| self.leave(id));
+    }
+
+    /// Ends the body for all but the leader, whose own call it is.
+    pub fn cut_followers(&mut self) {
+        if std::mem::replace(&mut self.has_hung, true) {
+            return;
+        }
+        self.wake_readers();
+        let followers = self.cursors.iter().filter(|(_, it)| it.role != Role::Leader);
+        Vec::from_iter(followers.map(|(id, _)| *id)).into_iter().for_each(|id| self.leave(id));
     }
 
     pub fn wake_readers(&mut self) {

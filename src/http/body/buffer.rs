@@ -2,10 +2,13 @@
 
 use std::future::poll_fn;
 use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
 
 use bytes::Bytes;
+use http::HeaderMap;
 use http_body::{Body, Frame, SizeHint};
 use smallvec::SmallVec;
+use tokio::time::timeout;
 use tower::BoxError;
 
 use super::source::{Declared, Ending, Source};
@@ -126,6 +129,18 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> GuardBody<B> {
         }
         source.permit = (!source.has_ended()).then_some(permit);
         *self = Resumed::body(source, chunks, None);
+    }
+
+    /// Waits for the first frame, up to `patience`, and gives the trailers if it is those.
+    pub(in crate::http) async fn early_trailers(
+        &mut self,
+        patience: Duration,
+    ) -> Option<HeaderMap> {
+        let mut source = Source::new(std::mem::take(self), Declared::default());
+        let first = timeout(patience, poll_fn(|cx| source.poll_chunk(cx))).await.ok().flatten();
+        let trailers = source.trailers().cloned();
+        *self = Resumed::body(source, first.into_iter().collect(), None);
+        trailers
     }
 }
 

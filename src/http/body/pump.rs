@@ -12,7 +12,7 @@ use http_body::Body;
 use tokio::time::{Instant, Sleep, sleep};
 use tower::BoxError;
 
-use super::backlog::{Backlog, SharedBacklog};
+use super::backlog::{Backlog, Role, SharedBacklog};
 use super::source::{Ending, Source};
 use super::{Buffer, Collected, Seat, Whole};
 use crate::Reason;
@@ -86,7 +86,7 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Pump<B> {
     }
 
     pub fn seat(&self) -> Seat {
-        Seat::new(&self.backlog, self.source.announced, false)
+        Seat::new(&self.backlog, self.source.announced, Role::Seat)
     }
 
     pub fn has_readers(&self) -> bool {
@@ -127,12 +127,13 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Pump<B> {
     ///
     /// The slowest readers set the pace. They are cut if they keep another waiting for `STALL` in all
     /// without getting through half of the read-ahead.
-    pub async fn relay(mut self) {
+    /// The followers are cut if the origin is silent for `patience`.
+    pub async fn relay(mut self, patience: Duration) {
         self.mode = Mode::Relay;
         self.backlog.with(Backlog::stop_keeping);
         let stride = (self.read_ahead() as u64 / 2).max(1);
         let (mut goal, mut left, mut held_back_since) = (0, STALL, None::<Instant>);
-        let mut timer = pin!(sleep(STALL));
+        let (mut timer, mut watchdog) = (pin!(sleep(STALL)), pin!(sleep(Duration::ZERO)));
         poll_fn(|cx| {
             loop {
                 left = left.saturating_sub(
@@ -140,6 +141,17 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Pump<B> {
                 );
                 if self.poll_read(cx).is_ready() {
                     return Poll::Ready(());
+                }
+                while let Waiting::ForOrigin(since) = self.waiting
+                    && watchdog.as_mut().poll(cx).is_ready()
+                {
+                    match patience.checked_sub(since.elapsed()).filter(|it| !it.is_zero()) {
+                        Some(left) => watchdog.set(sleep(left)),
+                        None => {
+                            self.backlog.with(Backlog::cut_followers);
+                            break;
+                        }
+                    }
                 }
                 let (has_cursors, is_wanted) = self.backlog.with(|backlog| {
                     if backlog.start < goal && left.is_zero() {

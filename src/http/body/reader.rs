@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 
 use http_body::{Frame, SizeHint};
 
-use super::backlog::{Backlog, CursorId, Next, SharedBacklog};
+use super::backlog::{Backlog, CursorId, Next, Role, SharedBacklog};
 use super::source::Ending;
 use super::{GuardBody, Kind, Polled};
 use crate::engine::LeaderGuard;
@@ -21,18 +21,18 @@ pub(crate) struct Seat {
 }
 
 impl Seat {
-    pub(super) fn new(
-        backlog: &Arc<SharedBacklog>,
-        announced: Option<u64>,
-        is_reader: bool,
-    ) -> Self {
-        Self { id: backlog.with(|it| it.join(is_reader)), backlog: backlog.clone(), announced }
+    pub(super) fn new(backlog: &Arc<SharedBacklog>, announced: Option<u64>, role: Role) -> Self {
+        Self { id: backlog.with(|it| it.join(role)), backlog: backlog.clone(), announced }
     }
 
     /// The body from its beginning. Only the call's leader gets all its trailers, and its panic.
     pub fn read<B>(&self, call: LeaderGuard, is_leader: bool) -> GuardBody<B> {
-        let seat = Self::new(&self.backlog, self.announced, true);
-        let reader = Reader { seat, is_leader, has_ended: false, _call: call };
+        let seat = Self::new(
+            &self.backlog,
+            self.announced,
+            if is_leader { Role::Leader } else { Role::Follower },
+        );
+        let reader = Reader { seat, is_leader, has_ended: false, has_begun: false, call };
         GuardBody { kind: Kind::Shared { reader: Box::new(reader) } }
     }
 }
@@ -48,7 +48,8 @@ pub(super) struct Reader {
     seat: Seat,
     is_leader: bool,
     has_ended: bool,
-    _call: LeaderGuard,
+    has_begun: bool,
+    call: LeaderGuard,
 }
 
 impl Reader {
@@ -56,9 +57,15 @@ impl Reader {
         if self.has_ended {
             return Poll::Ready(None);
         }
+        if !std::mem::replace(&mut self.has_begun, true) {
+            self.call.note_read();
+        }
         let Seat { backlog, id, announced } = &mut self.seat;
         let polled = backlog.with(|backlog| match backlog.next(*id) {
             Next::Chunk(data) => Poll::Ready(Ok(data)),
+            Next::Cut if backlog.has_hung && !self.is_leader => Poll::Ready(Err(Ending::Error(
+                "the shared body has been silent for longer than `fill_timeout`".into(),
+            ))),
             Next::Cut => Poll::Ready(Err(Ending::Error(Box::new(Cut)))),
             Next::Nothing if backlog.ending.is_some() => {
                 Poll::Ready(Err(own_ending(backlog, self.is_leader)))

@@ -59,7 +59,7 @@ impl Cover {
 
 impl Drop for Cover {
     fn drop(&mut self) {
-        self.0.upgrade().inspect(|it| lock(&it.charge).set(it.data.len()));
+        self.0.upgrade().inspect(|it| lock(&it.charge).pin(it.data.len()));
     }
 }
 

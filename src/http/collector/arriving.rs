@@ -56,7 +56,8 @@ where
             Collected::Overflow(_) if !self.is_failure => {}
             collected => return self.finish(head, sharing, buffer, collected, began.elapsed()),
         }
-        let extent = match (buffer.may_fit(), buffer.has_length()) {
+        let has_length = buffer.has_length();
+        let extent = match (buffer.may_fit(), has_length) {
             (false, _) => Extent::TooLarge,
             (true, true) => Extent::Fits,
             (true, false) => Extent::Unknown,
@@ -97,9 +98,13 @@ where
         };
         self.hand_permit_to(&mut pump);
         let reason = if let Verdict::Unkept(reason, _) = verdict { reason } else { Reason::Stream };
+        // A feed may be quiet for good, but not a body that has a length, or that has had an end.
+        let is_due = has_length || self.call.previous().is_some() || self.call.is_answered();
+        let patience =
+            if is_due { self.call.context().settings.fill_timeout } else { Duration::MAX };
         self.settle(verdict);
         self.release(&mut leader, reason);
-        self.call.sequel = Some(Box::pin(pump.relay()));
+        self.call.sequel = Some(Box::pin(pump.relay(patience)));
     }
 
     /// Keeps the head from everyone for a moment, where the body's end could change what they get: a
@@ -166,7 +171,9 @@ where
         let soonest = PAUSE.saturating_mul(2u32.saturating_pow(self.call.late_calls()));
         let has_hung =
             silence >= stream_after.max(PAUSE) || (silence >= soonest && pump.is_deserted());
-        if !reported.is_closed && (is_overdue || (extent == Extent::Unknown && age >= stream_after))
+        if !reported.is_closed
+            && (is_overdue
+                || (age >= stream_after && (extent == Extent::Unknown || !self.call.is_listed())))
         {
             reported.is_closed = true;
             self.hand_permit_to(pump);
@@ -176,10 +183,9 @@ where
             self.call.report_hang();
         }
         let is_joinable = !reported.is_closed && !reported.has_hung;
-        let is_needless = !is_joinable
-            && (!self.call.is_listed() || (!has_readers && self.call.is_superfluous()));
+        let is_needless =
+            !is_joinable && (!self.call.is_listed() || (!has_readers && self.call.is_in_the_way()));
         match extent {
-            // A feed may be quiet, but a body that has a length, or that had an end before, is due.
             _ if is_overdue && has_hung && (extent == Extent::Fits || self.call.has_fallback()) => {
                 Some(Verdict::Failed(Http::<D>::lost()))
             }

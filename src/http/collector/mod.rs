@@ -36,6 +36,7 @@ pub(super) struct ResponseCollector<'a, D: Dialect, B, R> {
     /// What to hand back to a leader that wants a range, if the whole turns out too large.
     pub own_request: Option<R>,
     pub is_warming: bool,
+    pub has_inner_lifetimes: bool,
 }
 
 impl<'a, D: Dialect, B: Body<Data = Bytes, Error: Into<BoxError>>, R>
@@ -57,6 +58,7 @@ impl<'a, D: Dialect, B: Body<Data = Bytes, Error: Into<BoxError>>, R>
             is_failure: false,
             own_request: None,
             is_warming: false,
+            has_inner_lifetimes: false,
         }
     }
 
@@ -145,6 +147,7 @@ impl<'a, D: Dialect, B: Body<Data = Bytes, Error: Into<BoxError>>, R>
     fn stored(&self, head: &Parts, sharing: &Sharing) -> Stored {
         let mut stored = Stored::new(head, &sharing.private_headers, self.rules().reporting.header);
         D::IS_DATED.then(|| stored.date(Duration::ZERO));
+        stored.has_inner_lifetimes = self.has_inner_lifetimes;
         stored.is_for_anyone = self.request.audience == Audience::Anyone;
         stored
     }

@@ -141,6 +141,8 @@ pub(crate) struct Carriers {
     set: u32,
     /// The number of addresses in `X-Forwarded-For`.
     pub hops: u8,
+    /// The port that tonic took the request on, and the kind of its address.
+    listener: [u8; 3],
 }
 
 impl Carriers {
@@ -163,6 +165,25 @@ impl Carriers {
         }
     }
 
+    /// A handler may tell an internal listener from a public one. The address itself is left out, since
+    /// each node of a fleet has its own.
+    #[cfg(feature = "grpc")]
+    #[inline]
+    pub(super) fn add_listener(&mut self, extensions: &Extensions) -> Option<()> {
+        (self.set >> HEADERS.len() != 0).then_some(())?;
+        let tcp = extensions.get().or_else(|| extensions.get().map(TlsPeer::get_ref));
+        let listener = tcp.and_then(TcpConnectInfo::local_addr)?;
+        let kind = match listener.ip().to_canonical() {
+            ip if ip.is_loopback() => 1,
+            IpAddr::V4(ip) if ip.is_private() => 2,
+            IpAddr::V6(ip) if ip.is_unique_local() => 2,
+            _ => 3,
+        };
+        let [high, low] = listener.port().to_be_bytes();
+        self.listener = [high, low, kind];
+        Some(())
+    }
+
     pub(super) fn iter(self) -> impl Iterator<Item = Carrier> {
         (0..u32::BITS as u8).filter(move |index| self.set >> index & 1 == 1).map(Carrier)
     }
@@ -170,8 +191,8 @@ impl Carriers {
     /// Makes `key` that of the answer which a stranger gets. No header's line starts with `@`.
     #[inline]
     pub fn write_strangers_key(self, key: &mut Vec<u8>) {
-        let [a, b, c, d] = self.set.to_be_bytes();
-        key.extend_from_slice(&[b'@', a, b, c, d, self.hops]);
+        let ([a, b, c, d], [e, f, g]) = (self.set.to_be_bytes(), self.listener);
+        key.extend_from_slice(&[b'@', a, b, c, d, self.hops, e, f, g]);
     }
 
     /// Makes `key` that of the answer which this request's address gets. The peer's port is left

@@ -65,6 +65,8 @@ impl ExtensionRules {
             }
         };
         _ = write!(TypeNames(sort), "{extensions:?}");
+        #[cfg(feature = "grpc")]
+        carriers.add_listener(extensions);
         if seen != extensions.len() {
             unknown("an extension that this version of `http` does not name");
         }

@@ -86,6 +86,18 @@ impl KeyRules {
         self.scope = (is_derived || self.mode() == Mode::Public).then(|| hasher.finish());
     }
 
+    /// The options, in a form that no change of their order or of a closure's place alters.
+    #[cfg(feature = "tier")]
+    pub(crate) fn describe(&self) -> Vec<u8> {
+        let line = |it: &KeyOption| {
+            format!("{} {}\n", it.name, if it.closure == 0 { &it.argument } else { "" })
+        };
+        let mut lines: Vec<_> = self.options.iter().map(line).collect();
+        lines.sort_unstable();
+        lines.dedup();
+        lines.concat().into_bytes()
+    }
+
     /// Whether requests that these rules take for equal are also equal under `inner`.
     pub(crate) fn are_as_strict_as(&self, inner: &Self) -> bool {
         let are_within = |some: &Self, effect, all: &Self| {

@@ -22,6 +22,7 @@ pub(crate) struct TargetRules {
     /// Stands for the path and query.
     pub replacement: Option<Extractor>,
     pub additions: Vec<Extractor>,
+    pub ignores_host: bool,
 }
 
 pub(crate) struct Target<'a> {
@@ -105,9 +106,9 @@ impl TargetRules {
             key.extend_from_slice(scheme.as_str().as_bytes());
         }
         key.push(b'\n');
-        key.extend_from_slice(target.host);
+        key.extend_from_slice(if self.ignores_host { &[] } else { target.host });
         key.push(b'\n');
-        if let Some(upstream) = target.upstream {
+        if let Some(upstream) = target.upstream.filter(|_| !self.ignores_host) {
             key.extend_from_slice(upstream);
         }
         key.make_ascii_lowercase();

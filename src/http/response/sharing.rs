@@ -73,6 +73,23 @@ impl<'a> Exchange<'a> {
             has_fallback: false,
         }
     }
+
+    /// For a response that another node has shared, and whose request has passed the same key rules.
+    #[cfg(feature = "tier")]
+    pub fn of_stored<D: Dialect>(response: &Parts) -> Self {
+        let (is_public, is_authorized, has_fallback, delay, tier_time) = Default::default();
+        let status = D::status(response);
+        Self {
+            status,
+            host: b"",
+            trusts_vary: true,
+            is_public,
+            is_authorized,
+            delay,
+            tier_time,
+            has_fallback,
+        }
+    }
 }
 
 pub(crate) enum Judgement {

@@ -2,15 +2,21 @@
 -- data itself, since Lua would copy and hash every byte.
 
 local RECORD, LEASE, NEWS = KEYS[2], KEYS[3], KEYS[4]
+local MOST_UNHEARD = 64
 local token, lease_time, labels = ARGV[1], ARGV[2], ARGV[3]
 local newer_than, younger_than, news_after = tonumber(ARGV[4]), tonumber(ARGV[5]), tonumber(ARGV[6])
 -- Paths do not come here, so the node checks purges by prefix itself.
 local known_prefixes, prefix_hard, prefix_soft = tonumber(ARGV[7]), tonumber(ARGV[8]), tonumber(ARGV[9])
-local preempt = ARGV[10] == '1'
+local preempt, channel, wake = ARGV[10] == '1', ARGV[11], ARGV[12]
 
 local head, floor, prefixes = open_log()
+-- The purges by prefix that the node has yet to hear of. It sees for itself whether they matter.
+local unheard = {}
 if prefixes > known_prefixes then
-  return { 'behind' }
+  unheard = redis.call('ZRANGEBYSCORE', LOG, '-inf', '(' .. digits(-known_prefixes), 'LIMIT', 0, MOST_UNHEARD)
+  if #unheard == MOST_UNHEARD then
+    return { 'behind', {} }
+  end
 end
 local time = now()
 
@@ -35,7 +41,7 @@ local function offer(key, after, oldest)
   local found = redis.pcall('HMGET', key, 'version', 'stamp', 'time', 'tags')
   local version, stamp, written = tonumber(found[1]), tonumber(found[2]), tonumber(found[3])
   if not (version and stamp and written and found[4] and redis.call('HEXISTS', key, 'data') == 1) then
-    return redis.call('DEL', key) == 1 and { 'foreign' } or nil
+    return redis.call('DEL', key) == 1 and { 'foreign', {} } or nil
   end
   local age = math.max(time - written, 0)
   if version <= after or age >= oldest then
@@ -45,12 +51,12 @@ local function offer(key, after, oldest)
   if void then
     redis.call('DEL', key)
     return nil
-  elseif not outdated and stamp < head then
+  elseif not outdated and stamp < head and #unheard == 0 then
     -- No purge covers the record, so its stamp moves to the log's head. It then stays valid as old
     -- purges are dropped, and the next check is short.
     redis.call('HSET', key, 'stamp', digits(head))
   end
-  return { 'record', version, age, outdated and 1 or 0, key }
+  return { 'record', unheard, version, age, outdated and 1 or 0, key }
 end
 
 if not preempt then
@@ -60,23 +66,23 @@ if not preempt then
   end
 end
 
-local lease = redis.pcall('HMGET', LEASE, 'version', 'stamp', 'open')
+local lease = redis.pcall('HMGET', LEASE, 'version', 'stamp', 'open', 'awaited')
 local version, stamp = tonumber(lease[1]), tonumber(lease[2])
 if version and stamp and not preempt then
   local void, outdated = purged_since(stamp, '')
   local left = redis.call('PTTL', LEASE)
   if not (void or outdated or left < 0) then
     redis.call('HSET', LEASE, 'awaited', 1)
-    return lease[3] and { 'alone' } or { 'held', version, left }
+    return lease[3] and { 'alone', {} } or { 'held', unheard, version, left }
   end
 end
 
 version = math.max(time, (version or 0) + 1)
 redis.call('DEL', LEASE)
--- Those who waited for a lease that is void now wait for this one.
 redis.call('HSET', LEASE, 'token', token, 'version', digits(version), 'stamp', digits(head))
-if stamp then
-  redis.call('HSET', LEASE, 'awaited', 1)
-end
 redis.call('PEXPIRE', LEASE, lease_time)
-return { 'lease', version }
+-- Those who waited for a lease that is void ask again.
+if lease[4] then
+  redis.call('PUBLISH', channel, wake)
+end
+return { 'lease', {}, version }

@@ -1,0 +1,58 @@
+//! Asks every node whether it has applied the purges so far.
+//!
+//! The question follows them down the channel, and Redis says how many nodes it went to. Each answers on
+//! the asker's own channel.
+
+use std::sync::Arc;
+
+use redis::AsyncCommands;
+use tokio::sync::Semaphore;
+
+use super::Client;
+use super::scripts::Event;
+use crate::sync::lock;
+use crate::tier::TierError;
+
+/// A question that is waiting for its answers, each of which adds a permit.
+struct RollCall<'a> {
+    client: &'a Client,
+    id: [u8; 8],
+}
+
+impl Client {
+    pub(super) async fn confirm(&self) -> Result<(), TierError> {
+        let (call, answers) =
+            (RollCall { client: self, id: rand::random() }, Arc::new(Semaphore::new(0)));
+        lock(&self.roll_calls).insert(call.id, answers.clone());
+        let nodes =
+            self.publish(&self.names.channel, Event::roll_call(&self.node, &call.id)).await?;
+        answers.acquire_many(nodes).await.map(drop).map_err(TierError::new)
+    }
+
+    /// Answers once the purges that this node has been told of are through.
+    pub(super) fn answer_roll_call(self: &Arc<Self>, asker: &[u8; 16], id: &[u8; 8]) {
+        let applied = self.listeners.applied.get().map(|applied| applied());
+        let (client, channel, answer) =
+            (self.clone(), self.names.channel_of(asker), Event::present(id));
+        tokio::spawn(async move {
+            futures_util::future::OptionFuture::from(applied).await;
+            client.publish(&channel, answer).await
+        });
+    }
+
+    pub(super) fn count_present(&self, id: &[u8; 8]) {
+        lock(&self.roll_calls).get(id).inspect(|answers| answers.add_permits(1));
+    }
+
+    /// Gives the number of nodes that the message went to.
+    async fn publish(&self, channel: &str, message: Vec<u8>) -> Result<u32, TierError> {
+        self.over_link(|mut connection| async move { connection.publish(channel, message).await })
+            .await
+    }
+}
+
+impl Drop for RollCall<'_> {
+    fn drop(&mut self) {
+        lock(&self.client.roll_calls).remove(&self.id);
+    }
+}
