@@ -112,9 +112,11 @@ impl<D: Dialect> Portable for Http<D> {
             .unwrap_or_default()
     }
 
-    fn decode_failure(bytes: &[u8]) -> Option<Failure> {
+    fn decode_failure(bytes: &[u8], age: Duration) -> Option<Failure> {
         let (status, headers) = rmp_serde::from_slice(bytes).ok()?;
-        head(status, headers).map(Failure::bare::<D>)
+        let mut failure = Failure::bare::<D>(head(status, headers)?);
+        failure.retry_after = failure.retry_after.map(|wait| wait.saturating_sub(age));
+        Some(failure)
     }
 }
 

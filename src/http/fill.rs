@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
+use http::response::Parts;
 use http::{Request, Response, StatusCode};
 use http_body::Body;
 use tokio::sync::oneshot;
@@ -138,26 +139,13 @@ where
             _ => (response.map(GuardBody::inner), true),
         };
         let (head, mut body) = response.into_parts();
-        // A stream that ends before its first message is judged as if its head had held the status.
         let mut whole_head = None;
         if D::STATUS_COMES_LAST && !body.is_end_stream() {
-            let patience = if call.has_fallback() {
-                Duration::ZERO
-            } else {
-                call.context().protocol.rules.stream_after
-            };
-            let Some(trailers) = Box::pin(call.await_origin(body.early_trailers(patience))).await
-            else {
-                return;
-            };
-            whole_head = trailers.map(|trailers| {
-                let mut head = head.clone();
-                _ = head
-                    .headers
-                    .try_reserve(trailers.len())
-                    .map(|()| head.headers.extend(trailers));
-                head
-            });
+            let stream_after = call.context().protocol.rules.stream_after;
+            let patience = if call.has_fallback() { Duration::ZERO } else { stream_after };
+            let early = call.await_origin(with_early_trailers(&head, &mut body, patience));
+            let Some(early) = Box::pin(early).await else { return };
+            whole_head = early;
         }
         let judged = whole_head.as_ref().unwrap_or(&head);
         let (status, mut judgement) =
@@ -206,6 +194,22 @@ where
         (collector.is_warming, collector.has_inner_lifetimes) = (is_warming, has_inner_lifetimes);
         collector.receive(Response::from_parts(head, body), judgement).await;
     }
+}
+
+/// The head that a stream is judged by, if it ends within `patience` and before its first message.
+pub(super) async fn with_early_trailers<B>(
+    head: &Parts,
+    body: &mut GuardBody<B>,
+    patience: Duration,
+) -> Option<Parts>
+where
+    B: Body<Data = Bytes, Error: Into<BoxError>>,
+{
+    let trailers = body.early_trailers(patience).await?;
+    let mut head = head.clone();
+    head.headers.try_reserve(trailers.len()).ok()?;
+    head.headers.extend(trailers);
+    Some(head)
 }
 
 impl<S, In> Unsent<S, In> {

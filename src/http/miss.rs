@@ -15,7 +15,7 @@ use tower_service::Service;
 use super::bypass::{Bypass, refusal};
 use super::collector::ResponseCollector;
 use super::dialect::Dialect;
-use super::fill::{Led, Remake, Unsent};
+use super::fill::{Led, Remake, Unsent, with_early_trailers};
 use super::nesting::OwnCall;
 use super::request::{Admitted, KeyedRequest, Target};
 use super::response::{Exchange, Judgement, Stored, Vary, tailor};
@@ -171,10 +171,15 @@ impl<D: Dialect> HttpMiss<D> {
                 Ok((result, permit)) => (result?.into_parts(), permit),
                 Err(shed) => return Ok(refusal::<D, Out>(shed, reporting)),
             };
+        let (rules, mut body, mut whole_head) =
+            (&engine.protocol.rules, GuardBody::inner(body), None);
+        if D::STATUS_COMES_LAST && retry.is_some() && !body.is_end_stream() {
+            whole_head = with_early_trailers(&head, &mut body, rules.stream_after).await;
+        }
         // This is what the response would be taken for, had it come from a shared call.
-        let judgement =
-            engine.protocol.rules.judge(&head, &Exchange::of::<D>(&self.request, &head));
-        let status = D::status(&head);
+        let judged = whole_head.as_ref().unwrap_or(&head);
+        let (status, judgement) =
+            (D::status(judged), rules.judge(judged, &Exchange::of::<D>(&self.request, judged)));
         let own_result = match judgement {
             Judgement::Failure(_) => OwnResult::Failed,
             // A caller that is sent elsewhere, as the shared call was, has not succeeded.
@@ -199,7 +204,7 @@ impl<D: Dialect> HttpMiss<D> {
         {
             doubt.0 = None;
         }
-        let mut response = Response::from_parts(head, GuardBody::inner(body));
+        let mut response = Response::from_parts(head, body);
         reason.inspect(|reason| reporting.report(CacheStatus::NotShared(*reason), &mut response));
         let mut answer = Ok(response);
         permit.into_iter().for_each(|permit| Bypass::<D>::keep_permit(&mut answer, permit));

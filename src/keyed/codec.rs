@@ -6,6 +6,7 @@
 use std::any::type_name;
 use std::convert::Infallible;
 use std::hash::{Hash, Hasher};
+use std::mem::discriminant;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -19,6 +20,9 @@ use super::{Error, Keyed};
 use crate::freshness::{Expiry, Lifetime};
 use crate::tier::Key;
 use crate::tier::codec::{Portable, pack, unpack};
+
+/// MessagePack's byte for `None`, and so for `Some(None)` too.
+const NIL: u8 = 0xc0;
 
 impl<Req: 'static, K, V> Portable for Keyed<Req, K, V>
 where
@@ -104,7 +108,7 @@ where
         Vec::new()
     }
 
-    fn decode_failure(_: &[u8]) -> Option<Self::Failure> {
+    fn decode_failure(_: &[u8], _: Duration) -> Option<Self::Failure> {
         Some(Err(Error::inner("the shared call failed on another node")))
     }
 }
@@ -116,7 +120,13 @@ fn round_trip<V: Serialize + DeserializeOwned>(value: &V) -> Result<(Vec<u8>, V)
     let copy =
         unpack(&bytes).ok_or("cannot be read back from MessagePack, as happens under `flatten`")?;
     let tree = |value| serde_value::to_value(value).ok().map(unordered);
-    let is_same = tree(value) == tree(&copy);
+    // Where there is no tree, as for 128-bit integers, the bytes must do. Only nil is ambiguous in those.
+    let is_same = match tree(value) {
+        Some(original) => tree(&copy) == Some(original),
+        None => !bytes.contains(&NIL) && pack(&copy).as_ref() == Some(&bytes),
+    };
+    // An untagged enum may come back as another variant that is written alike.
+    let is_same = is_same && discriminant(value) == discriminant(&copy);
     is_same
         .then_some((bytes, copy))
         .ok_or("comes back from MessagePack changed, as `Some(None)` does".into())

@@ -8,13 +8,13 @@ use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
 use tokio::sync::{Notify, oneshot};
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::lane::{Allowed, Lane, Route};
 use super::limit::{Ending, Limit};
 use super::queue::CallId;
 use super::sample::SampleId;
-use super::{Quota, QuotaPermit};
+use super::{Quota, QuotaPermit, Turn};
 use crate::sync::atomic::AtomicBool;
 use crate::sync::{Mutex, MutexGuard, lock};
 
@@ -66,6 +66,7 @@ struct State {
     running: usize,
     /// The calls among `running` that have yet to get their turn from the fleet.
     unconfirmed: usize,
+    last_confirmed: Option<Instant>,
     /// Each call moves this moment on by one `per_second` interval. The next call may start `SLACK`
     /// before it.
     paid_until: Option<Instant>,
@@ -213,12 +214,18 @@ impl Scheduler {
     fn time_to_slot(&self, state: &State, now: Instant) -> Duration {
         // Few calls wait for the fleet at once, so that the rest keep their order in the queue here.
         let most_unconfirmed = self.caps.per_second.map_or(16, |rate| 1 + rate as usize / 50);
-        let most_running =
-            self.caps.max_concurrent.map_or(usize::MAX, |max| (max / self.divisor()).max(1));
-        if state.running >= most_running || state.unconfirmed >= most_unconfirmed {
+        if state.running >= self.most_running() || state.unconfirmed >= most_unconfirmed {
             return Duration::MAX;
         }
         state.paid_until.map_or(Duration::ZERO, |until| until.duration_since(now + SLACK))
+    }
+
+    fn most_running(&self) -> usize {
+        self.caps.max_concurrent.map_or(usize::MAX, |max| (max / self.divisor()).max(1))
+    }
+
+    fn interval(&self) -> Option<Duration> {
+        Some(self.caps.interval()?.saturating_mul(self.divisor() as u32))
     }
 
     fn divisor(&self) -> usize {
@@ -228,8 +235,7 @@ impl Scheduler {
     fn grant(self: &Arc<Self>, state: &mut State, id: LaneId, now: Instant) -> Slot {
         state.running += 1;
         state.unconfirmed += usize::from(self.quota.is_some());
-        if let Some(interval) = self.caps.interval() {
-            let interval = interval.saturating_mul(self.divisor() as u32);
+        if let Some(interval) = self.interval() {
             state.paid_until = state.paid_until.max(Some(now)).map(|from| from + interval);
         }
         let sample = self.lane(state, id, now).begin(now);
@@ -413,13 +419,38 @@ impl Slot {
     /// Waits for the call's turn under the fleet's caps, and returns whether it came in time.
     pub async fn confirm(&mut self) -> bool {
         let Some(quota) = &self.scheduler.quota else { return true };
-        self.quota_permit = quota.take(self.scheduler.caps, self.is_nested).await;
-        self.began = Instant::now();
-        let mut state = lock(&self.scheduler.state);
-        state.unconfirmed -= usize::from(std::mem::take(&mut self.is_unconfirmed));
-        drop(self.scheduler.hand_out(state, self.began));
-        self.scheduler.changed.notify_waiters();
-        self.quota_permit.is_some()
+        let (scheduler, asked) = (&self.scheduler, Instant::now());
+        let is_unknown = match quota.take(scheduler.caps, self.is_nested).await {
+            Turn::Granted(permit) => {
+                self.quota_permit = Some(permit);
+                false
+            }
+            Turn::TooLate => return false,
+            Turn::Unknown => !self.is_nested,
+        };
+        // The fleet may have gone after this node let more calls go than its share allows.
+        while asked.elapsed() <= scheduler.caps.max_wait || !is_unknown {
+            {
+                let (mut state, now) = (lock(&scheduler.state), Instant::now());
+                let due = state
+                    .last_confirmed
+                    .zip(scheduler.interval())
+                    .map(|(last, interval)| last + interval);
+                if !is_unknown
+                    || (state.running - state.unconfirmed < scheduler.most_running()
+                        && due <= Some(now + SLACK))
+                {
+                    (self.began, self.is_unconfirmed) = (now, false);
+                    state.unconfirmed -= 1;
+                    state.last_confirmed = due.filter(|_| is_unknown).max(Some(now - SLACK));
+                    drop(scheduler.hand_out(state, now));
+                    scheduler.changed.notify_waiters();
+                    return true;
+                }
+            }
+            sleep(SLACK / 2).await;
+        }
+        false
     }
 
     pub fn is_capped(&self) -> bool {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures_util::future::{BoxFuture, OptionFuture, join};
@@ -95,6 +95,7 @@ impl Client {
                         labels,
                         granted: Instant::now(),
                         let_go: Notify::new(),
+                        news_life: OnceLock::new(),
                     };
                     return Ok(Answer::Lease(Box::new(RedisLease::hold(terms, *version as u64))));
                 }
@@ -193,6 +194,8 @@ struct Terms {
     labels: Vec<u8>,
     granted: Instant,
     let_go: Notify,
+    /// How long its news is for every node, if it is.
+    news_life: OnceLock<Duration>,
 }
 
 impl RedisLease {
@@ -230,13 +233,17 @@ impl Terms {
         script.key(lease).arg(&self.token[..]).arg(&names.channel).arg(Event::wake(&self.key));
         script.arg(&self.labels).arg(pack_labels(&tags));
         script.arg(self.granted.elapsed().as_micros() as u64);
+        let news_life = self.news_life.get().copied();
+        script.arg(if news_life.is_some() { &news } else { "" });
         for write in writes {
             match write {
                 Write::Keep { key, data, life } => {
                     script.key(&names.of(&key)[0]).arg(millis(life)).arg(data)
                 }
                 Write::Remove => script.key(&record).arg(0).arg(""),
-                Write::News(data) => script.key(&news).arg(millis(NEWS_LIFE)).arg(data),
+                Write::News(data) => {
+                    script.key(&news).arg(millis(news_life.unwrap_or(NEWS_LIFE))).arg(data)
+                }
             };
         }
         // If this fails the lease runs out by itself.
@@ -251,6 +258,10 @@ impl Lease for RedisLease {
 
     fn let_go(&self) {
         self.terms.as_ref().inspect(|terms| terms.let_go.notify_one());
+    }
+
+    fn keep_news_for(&self, time: Duration) {
+        self.terms.as_ref().map(|terms| terms.news_life.set(time));
     }
 
     fn release(

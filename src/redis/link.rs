@@ -65,27 +65,34 @@ impl Client {
             }
             Link::Starting => return Err(TierError::new("Redis has not answered yet")),
         };
-        self.in_time(operation(connection)).await.map_err(|error| {
+        self.unless_silent(self.timeout, operation(connection)).await.map_err(|error| {
             self.take_down(Some(used), &error);
             TierError::new(format!("Redis is unavailable: {error}"))
         })
     }
 
+    /// For the link's own operations. They get longer, since a busy application may be slow to note the
+    /// answers that they wait behind.
+    pub(super) fn in_time<T>(
+        &self,
+        operation: impl Future<Output = RedisResult<T>>,
+    ) -> impl Future<Output = RedisResult<T>> {
+        self.unless_silent(4 * self.timeout, operation)
+    }
+
     /// An operation is late only if no other has had its answer meanwhile, since the time that it
     /// spends behind them in this node's own queue is not Redis's.
-    pub(super) async fn in_time<T>(
+    async fn unless_silent<T>(
         &self,
+        patience: Duration,
         operation: impl Future<Output = RedisResult<T>>,
     ) -> RedisResult<T> {
         let late = || {
-            std::io::Error::new(
-                std::io::ErrorKind::TimedOut,
-                format!("no answer in {:?}", self.timeout),
-            )
+            std::io::Error::new(std::io::ErrorKind::TimedOut, format!("no answer in {patience:?}"))
         };
         let (mut operation, mut quiet_since) = (pin!(operation), Instant::now());
         loop {
-            if let Ok(answer) = timeout_at(quiet_since + self.timeout, &mut operation).await {
+            if let Ok(answer) = timeout_at(quiet_since + patience, &mut operation).await {
                 *lock(&self.last_answer) = Instant::now();
                 return answer;
             }
@@ -185,7 +192,7 @@ impl Client {
                     }
                 }
                 () = self.behind.notified() => {}
-                () = sleep_until(next_beat) => self.in_time(redis::cmd("PING").exec_async(&mut subscriber)).await?,
+                () = sleep_until(next_beat) => self.unless_silent(self.timeout, redis::cmd("PING").exec_async(&mut subscriber)).await?,
                 _ = async { link.wait_for(|link| matches!(link, Link::Down(_))).await.is_ok() } => {
                     return Err((redis::ErrorKind::Io, "an operation failed").into());
                 }

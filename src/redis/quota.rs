@@ -13,11 +13,14 @@ use tokio::time::{Instant, sleep, timeout};
 use super::scripts::QUOTA;
 use super::{Client, RedisTier};
 use crate::OriginBudgetBuilder;
-use crate::origin::{Caps, Quota, QuotaPermit};
+use crate::origin::{Caps, Quota, Turn};
 use crate::tier::{SharedTier, TierError};
 
 /// A call that finds the fleet at its cap asks again within this time.
 const POLL: Duration = Duration::from_millis(20);
+
+/// A turn is taken no further ahead than this, since it is wasted if the callers leave meanwhile.
+const LONGEST_RESERVATION: Duration = Duration::from_millis(100);
 
 impl OriginBudgetBuilder {
     /// Makes `max_concurrent` and `per_second` hold for all the nodes whose budgets have this Redis and
@@ -41,7 +44,7 @@ impl OriginBudgetBuilder {
 }
 
 impl Quota for RedisTier {
-    fn take(&self, caps: Caps, is_nested: bool) -> BoxFuture<'_, Option<QuotaPermit>> {
+    fn take(&self, caps: Caps, is_nested: bool) -> BoxFuture<'_, Turn> {
         let (client, token, began) = (&self.clients()[0], rand::random(), Instant::now());
         Box::pin(async move {
             // It is made first, so that a call that is dropped while it asks leaves nothing behind.
@@ -50,23 +53,21 @@ impl Quota for RedisTier {
             if caps.max_concurrent.is_some() {
                 tokio::spawn(client.clone().hold_place(token, caps, is_placed, released));
             }
-            loop {
-                let max_wait = caps.max_wait.checked_sub(began.elapsed())?;
-                match client
-                    .ask_for_turn(&token, Caps { max_wait, ..caps }, is_nested)
-                    .await
-                    .map(u64::try_from)
-                {
-                    Ok(Err(_)) => sleep(POLL.mul_f64(rand::random())).await,
-                    turn => {
-                        _ = placed.send(());
-                        if let Ok(Ok(wait @ 1..)) = turn {
-                            sleep(Duration::from_micros(wait)).await;
-                        }
-                        return Some(Box::new(permit) as _);
+            while let Some(left) = caps.max_wait.checked_sub(began.elapsed()) {
+                let caps = Caps { max_wait: left.min(LONGEST_RESERVATION), ..caps };
+                let Ok(wait) = client.ask_for_turn(&token, caps, is_nested).await else {
+                    return Turn::Unknown;
+                };
+                if let Ok(wait) = u64::try_from(wait) {
+                    _ = placed.send(());
+                    if wait > 0 {
+                        sleep(Duration::from_micros(wait)).await;
                     }
+                    return Turn::Granted(Box::new(permit));
                 }
+                sleep(POLL.mul_f64(rand::random())).await;
             }
+            Turn::TooLate
         })
     }
 
@@ -113,9 +114,7 @@ impl Client {
         &self,
         connection: &mut MultiplexedConnection,
     ) -> redis::RedisResult<()> {
-        let ask = redis::cmd("PUBSUB").arg("NUMSUB").arg(&self.names.channel).clone();
-        let counts: Vec<(String, usize)> = self.in_time(ask.query_async(connection)).await?;
-        let count = counts.first().map_or(1, |(_, count)| *count);
+        let count = self.in_time(self.listening(connection.clone())).await?;
         self.nodes.store(count.max(self.nodes.load(Relaxed).saturating_sub(1)), Relaxed);
         Ok(())
     }

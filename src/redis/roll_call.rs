@@ -5,7 +5,8 @@
 
 use std::sync::Arc;
 
-use redis::AsyncCommands;
+use redis::aio::MultiplexedConnection;
+use redis::{AsyncCommands, RedisResult};
 use tokio::sync::Semaphore;
 
 use super::Client;
@@ -26,6 +27,8 @@ impl Client {
         lock(&self.roll_calls).insert(call.id, answers.clone());
         let nodes =
             self.publish(&self.names.channel, Event::roll_call(&self.node, &call.id)).await?;
+        // That count includes monitors that listen by a pattern, and this one does not.
+        let nodes = nodes.min(self.over_link(|it| self.listening(it)).await? as u32);
         answers.acquire_many(nodes).await.map(drop).map_err(TierError::new)
     }
 
@@ -42,6 +45,16 @@ impl Client {
 
     pub(super) fn count_present(&self, id: &[u8; 8]) {
         lock(&self.roll_calls).get(id).inspect(|answers| answers.add_permits(1));
+    }
+
+    /// How many nodes have the namespace's channel open.
+    pub(super) async fn listening(
+        &self,
+        mut connection: MultiplexedConnection,
+    ) -> RedisResult<usize> {
+        let ask = redis::cmd("PUBSUB").arg("NUMSUB").arg(&self.names.channel).clone();
+        let counts: Vec<(String, usize)> = ask.query_async(&mut connection).await?;
+        Ok(counts.first().map_or(0, |(_, count)| *count))
     }
 
     /// Gives the number of nodes that the message went to.

@@ -293,6 +293,10 @@ impl<P: Protocol> TierLease<P> {
         self.lease.let_go();
     }
 
+    pub fn keep_news_for(&self, time: Duration) {
+        self.lease.keep_news_for(time);
+    }
+
     /// `is_withdrawn` says that the key's record must not be served again, whatever the news.
     pub async fn release(self, news: News<'_, P>, is_withdrawn: bool) {
         let (tags, mut writes) =

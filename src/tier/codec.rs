@@ -52,7 +52,7 @@ pub trait Portable: Protocol {
     fn encode_failure(failure: &Self::Failure) -> Vec<u8>;
 
     #[doc(hidden)]
-    fn decode_failure(bytes: &[u8]) -> Option<Self::Failure>;
+    fn decode_failure(bytes: &[u8], age: Duration) -> Option<Self::Failure>;
 }
 
 /// MessagePack with field names, so that a changed type fails to decode instead of being misread.

@@ -101,7 +101,7 @@ impl<P: Portable> Format<P> for Version2 {
                 *Reason::ALL.iter().find(|reason| reason.as_str().as_bytes() == payload)?,
             ),
             Kind::Error => TierReply::Error { version },
-            Kind::Failure => TierReply::Failure(P::decode_failure(payload)?),
+            Kind::Failure => TierReply::Failure(P::decode_failure(payload, age)?),
         })
     }
 

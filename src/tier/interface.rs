@@ -110,6 +110,10 @@ pub trait Lease: fmt::Debug + Send + Sync {
     /// Makes those who wait for it, now or later, go alone.
     fn let_go(&self);
 
+    /// Has the news that it leaves given to every node that asks within `time`, and not only to those
+    /// that waited. The origin has asked for a pause.
+    fn keep_news_for(&self, _time: Duration) {}
+
     /// Makes the writes and ends the lease in one step. They are left out if the lease has passed
     /// to another node, or a purge since it began covers the request's labels or `tags`.
     fn release(self: Box<Self>, tags: Vec<Label>, writes: Vec<Write>) -> BoxFuture<'static, ()>;

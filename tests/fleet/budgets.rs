@@ -16,6 +16,7 @@ crate::trials!(
     eight_nodes_keep_to_one_rate_and_divide_it_without_redis,
     one_busy_node_has_the_whole_rate,
     nodes_keep_to_one_max_concurrent,
+    the_rate_is_spent_on_callers_that_are_still_there,
 );
 
 fn nodes(count: usize, url: &str, budget: OriginBudgetBuilder, origin: &Origin) -> Vec<Svc> {
@@ -53,9 +54,10 @@ async fn eight_nodes_keep_to_one_rate_and_divide_it_without_redis() {
     let relay = Relay::to(&redis, ms(4)).await;
     let nodes = nodes(8, &relay.url, OriginBudget::builder().per_second(100), &log.numbers(ms(0)));
     keep_busy(&nodes);
+    // Each node counts the others once a second.
+    sleep(ms(1500)).await;
     for is_cut in [false, true] {
         relay.cut(is_cut);
-        sleep(ms(300)).await;
         let (most, mean) = rates(&log).await;
         println!("eight nodes, cut off {is_cut}: at most {most} calls a second, {mean} on average");
         assert!(most <= 110 && mean >= 90);
@@ -98,4 +100,20 @@ async fn nodes_keep_to_one_max_concurrent() {
         redis.run::<usize>("ZCARD stampede:{quota}:calls").await == 0
     })
     .await;
+}
+
+async fn the_rate_is_spent_on_callers_that_are_still_there() {
+    let (redis, origin) = (Redis::start().await, Origin::versions(ms(0)));
+    let nodes = nodes(12, &redis.url(), OriginBudget::builder().per_second(5), &origin);
+    let caller = async |key: u32| {
+        sleep(ms(30) * key).await;
+        tokio::time::timeout(secs(1), get(&nodes[key as usize % 12], key)).await.is_ok()
+    };
+    let served = join_all((0..100).map(caller)).await.into_iter().filter(|it| *it).count();
+    sleep(secs(1)).await;
+    assert!(
+        served >= 12 && origin.calls() <= served + 3,
+        "{} calls served {served}",
+        origin.calls()
+    );
 }

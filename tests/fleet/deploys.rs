@@ -178,6 +178,17 @@ async fn nodes_agree_on_a_value_that_serde_changes() {
         ask_anew(&redis, 1, Skipping(1, 7)).await,
         ask_anew(&redis, 1, Skipping(2, 7)).await
     );
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+    #[serde(untagged)]
+    enum Alike {
+        Allowed(u8),
+        Denied(u8),
+    }
+    let wide = (1u128, Some(None::<u8>));
+    for _ in 0..2 {
+        assert_eq!(ask_anew(&redis, 4, Alike::Denied(1)).await, Alike::Denied(1));
+        assert_eq!(ask_anew(&redis, 5, wide).await, wide);
+    }
     let flat = Flat { peer: Peer { address: [10, 0, 0, 1].into() } };
     let lines = lines_during(async {
         for _ in 0..2 {

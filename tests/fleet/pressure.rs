@@ -3,6 +3,7 @@
 use std::future::pending;
 use std::time::Duration;
 
+use futures_util::TryFutureExt;
 use futures_util::future::join_all;
 use tokio::time::{Instant, interval, sleep, timeout};
 use tower_stampede::{RedisTier, StampedeGuardLayer};
@@ -25,6 +26,7 @@ crate::trials!(
     a_command_that_the_server_refuses_is_named,
     the_documented_acl_is_enough,
     a_parameter_that_would_be_ignored_is_an_error,
+    a_pause_that_one_node_is_told_holds_for_all,
 );
 
 fn node(protocol: Protocol, url: &str, origin: &Origin) -> (Rig, Svc) {
@@ -153,7 +155,8 @@ async fn time_in_a_nodes_own_queue_is_no_outage() {
         redis.settled().await;
         // The relay passes 2 MiB in each delay, so the large values take three times the deadline.
         let (relay, origin) = (Relay::to(&redis, ms(100)).await, Origin::versions(ms(0)));
-        let reader = node(&relay.url);
+        // The relay shares this thread, which the many requests keep busy.
+        let reader = node(&if size > 10 { relay.url.clone() } else { redis.url() });
         eventually("the link is up", async || reader.stats().is_shared_tier_up == Some(true)).await;
         let guard = tower::Layer::layer(&reader, origin.service.clone());
         join_all((0..keys).map(|key| tokio::spawn(tower::ServiceExt::oneshot(guard.clone(), key))))
@@ -244,4 +247,27 @@ async fn the_documented_acl_is_enough() {
 async fn a_parameter_that_would_be_ignored_is_an_error() {
     let error = RedisTier::new("redis://host?ssl=true&db=3", "test").unwrap_err().to_string();
     assert!(error.contains("\"ssl\"") && error.contains("rediss://"), "{error}");
+}
+
+async fn a_pause_that_one_node_is_told_holds_for_all() {
+    use tower::{Layer, ServiceExt};
+
+    let (redis, calls) = (Redis::start().await, Origin::versions(ms(0)));
+    let counted = calls.service.clone();
+    let limited = tower::service_fn(move |_: http::Request<String>| {
+        let refusal = http::Response::builder().status(429).header("retry-after", "20");
+        counted.clone().oneshot(0).map_ok(|_| refusal.body(String::new()).unwrap())
+    });
+    let nodes = [(); 3].map(|()| StampedeGuardLayer::http().redis(redis.url(), "test").build());
+    let ask = async |node: &StampedeGuardLayer| {
+        let response = node.layer(limited.clone()).oneshot(http::Request::default()).await.unwrap();
+        redis.settled().await;
+        assert_eq!(response.status(), 429);
+        response.headers()["retry-after"].to_str().unwrap().parse::<u32>().unwrap()
+    };
+    assert_eq!(ask(&nodes[0]).await, 20);
+    sleep(secs(1)).await;
+    assert!((10..20).contains(&ask(&nodes[1]).await) && calls.calls() == 1);
+    nodes[0].invalidate_path("/").await.unwrap();
+    assert_eq!((ask(&nodes[2]).await, calls.calls()), (20, 2));
 }

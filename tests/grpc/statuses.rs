@@ -350,3 +350,22 @@ async fn a_stream_that_is_refused_before_its_first_message_is_tried_with_its_cal
         assert_eq!(join_all(["ann", "bob", "cat"].map(ask)).await, ["ann", "bob", "cat"]);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_stream_that_fails_before_its_first_message_collapses() {
+    let calls = Arc::new(AtomicUsize::new(0));
+    let counter = calls.clone();
+    let server = service_fn(move |_: http::Request<Body>| {
+        counter.fetch_add(1, SeqCst);
+        let mut trailers = HeaderMap::new();
+        Status::internal("down").add_header(&mut trailers).unwrap();
+        let frames = stream::once(sleep(WORK))
+            .map(move |()| Ok::<_, Status>(Frame::<Bytes>::trailers(trailers.clone())));
+        let response = http::Response::builder().header("content-type", "application/grpc");
+        std::future::ready(response.body(Body::new(StreamBody::new(frames))))
+    });
+    let client = CatalogClient::new(guard().build().layer(server));
+    let ask = async |_| outcome(client.clone().get_product(ProductId { id: 1 }).await);
+    assert_eq!(join_all((0..24).map(ask)).await, ["Internal"; 24]);
+    assert!(calls.load(SeqCst) <= 4, "{calls:?}");
+}

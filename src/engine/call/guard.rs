@@ -137,7 +137,7 @@ impl<P: Protocol> CallGuard<P> {
         let told = P::retry_after(&failure).unwrap_or_default().min(backoff.longest);
         context.back_off(self.previous.as_ref(), RefreshError::Failed, told);
         if !told.is_zero() {
-            self.flight.apply(State::count_error);
+            self.flight.apply(|state| state.pause(told));
         }
         let pause = match self.setbacks {
             0 => told,

@@ -132,7 +132,11 @@ impl<P: Protocol, R> Call<P, R> {
             None => self.guard.admit().await,
         };
         let confirmed = match admitted {
-            Some(Ok(mut permit)) => permit.confirm().await.map(|()| permit),
+            Some(Ok(mut permit)) => tokio::select! {
+                biased;
+                confirmed = permit.confirm() => confirmed.map(|()| permit),
+                () = self.guard.flight.until(|state| (!state.is_attended()).then_some(())), if !is_refresh => return false,
+            },
             Some(Err(refusal)) => Err(refusal),
             None => return false,
         };

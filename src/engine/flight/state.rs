@@ -14,6 +14,7 @@
 //! whichever answers first takes the flight to `Done`.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tracing::Span;
 
@@ -190,6 +191,12 @@ impl<P: Protocol> State<P> {
         self.advance(call, Phase::Streaming(call));
         self.let_go_of_lease();
         (self.is_streaming, self.effects.wake) = (true, true);
+    }
+
+    /// The origin has asked for a pause, which no second call is to cut short, here or on another node.
+    pub fn pause(&mut self, time: Duration) {
+        self.count_error();
+        self.lease.as_ref().inspect(|lease| lease.keep_news_for(time));
     }
 
     pub fn let_go_of_lease(&self) {

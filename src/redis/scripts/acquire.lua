@@ -61,6 +61,8 @@ end
 
 if not preempt then
   local reply = news_after and offer(NEWS, news_after, math.huge) or offer(RECORD, newer_than, younger_than)
+  -- News that is open is for every node, since the origin has asked for a pause.
+  reply = reply or redis.pcall('HGET', NEWS, 'open') == '1' and offer(NEWS, newer_than, math.huge)
   if reply then
     return reply
   end

@@ -4,7 +4,7 @@
 local LEASE = KEYS[2]
 local LIFE_WHEN_FULL = 1000
 local token, channel, wake, labels, tags = ARGV[1], ARGV[2], ARGV[3], ARGV[4], ARGV[5]
-local held_for = tonumber(ARGV[6])
+local held_for, news_for_all = tonumber(ARGV[6]), ARGV[7]
 
 local lease = redis.pcall('HMGET', LEASE, 'token', 'version', 'stamp', 'awaited')
 if lease[1] ~= token then
@@ -26,7 +26,7 @@ end
 -- Dated by when they were sent, which may be long ago. A version is the time that its lease began.
 local time = digits(math.min(now(), lease[2] + held_for))
 for index = 3, #KEYS do
-  local key, life, data = KEYS[index], ARGV[2 * index + 1], ARGV[2 * index + 2]
+  local key, life, data = KEYS[index], ARGV[2 * index + 2], ARGV[2 * index + 3]
   local existing = redis.pcall('HGET', key, 'version')
   local is_newer = life ~= '0' and type(existing) == 'string' and (tonumber(existing) or 0) > tonumber(lease[2])
   if not is_newer then
@@ -35,6 +35,9 @@ for index = 3, #KEYS do
     if life ~= '0' and (has_room or lease[4]) then
       redis.call('HSET', key, 'version', lease[2], 'stamp', lease[3], 'time', time, 'tags', tags, 'data', data)
       redis.call('PEXPIRE', key, has_room and life or math.min(life, LIFE_WHEN_FULL))
+      if key == news_for_all then
+        redis.call('HSET', key, 'open', 1)
+      end
     end
   end
 end
