@@ -8,13 +8,13 @@ use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
 use futures_util::future::BoxFuture;
 
 use super::{LABEL_PART, Label, LabelKind, MOST_TAGS, Selector, Severity};
 use crate::error::InvalidateError;
-use crate::sync::{BiasedLock, lock};
+use crate::sync::{BiasedLock, Mutex, lock};
 
 /// No tag that a user can write starts with this byte, since it is not UTF-8.
 const MARK: u8 = 0xff;

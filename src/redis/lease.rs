@@ -72,7 +72,7 @@ impl Client {
                     ],
                 ) => {
                     let (version, age) = (*version as u64, Duration::from_micros(*age as u64));
-                    let read = match early {
+                    let read = match early.filter(|_| name == names[0].as_bytes()) {
                         Some(read) => read,
                         None => self.read(name).await,
                     };

@@ -1,8 +1,8 @@
 //! Releases what has expired, with no request to find it.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::runtime::Handle;
@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep};
 
 use super::Store;
 use crate::protocol::Protocol;
-use crate::sync::lock;
+use crate::sync::{Mutex, lock};
 
 /// An expired item is left for this many seconds, since it tells its key's next call what is usual.
 /// Sweeps are at least as far apart.
@@ -46,7 +46,9 @@ impl Sweeper {
 
 impl Drop for Sweeper {
     fn drop(&mut self) {
-        lock(&self.task).take().inspect(|task| task.abort());
+        if let Ok(Some(task)) = self.task.get_mut() {
+            task.abort();
+        }
     }
 }
 
