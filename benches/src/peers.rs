@@ -45,8 +45,8 @@ pub fn floor(workload: Workload) -> Contender {
 }
 
 pub fn guard_layer(workload: Workload) -> StampedeGuardLayer {
-    // An entry takes about 2 KB besides its body.
-    let capacity = entries(workload) * (2300 + workload.body * 8 / 7);
+    // An entry takes a little over 2 KB besides its body.
+    let capacity = entries(workload) * (2650 + workload.body * 8 / 7);
     let builder = StampedeGuardLayer::http().ttl(TTL).capacity(capacity);
     // So that the entry stays stale.
     if workload.kind == Kind::Stale { builder.max_background(0) } else { builder }.build()

@@ -84,9 +84,12 @@ impl<D: Dialect> Portable for Http<D> {
         let (status, headers, body, trailers, age_when_stored, is_head_only, tags, lifetime) =
             packed;
         let age = Duration::from_millis(age_when_stored).saturating_add(age);
-        let mut stored =
-            Stored::new(&head(status, headers)?.into_parts().0, &[], self.rules.reporting.header);
-        D::IS_DATED.then(|| stored.date(age));
+        let mut stored = Stored::new(
+            &head(status, headers)?.into_parts().0,
+            &[],
+            self.rules.reporting.header,
+            D::IS_DATED.then_some(age),
+        );
         (stored.is_for_anyone, stored.has_inner_lifetimes) = (is_for_anyone, has_inner_lifetimes);
         stored.content.body = Bytes::copy_from_slice(body);
         if let Some(trailers) = trailers {

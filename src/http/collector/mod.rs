@@ -145,8 +145,12 @@ impl<'a, D: Dialect, B: Body<Data = Bytes, Error: Into<BoxError>>, R>
     }
 
     fn stored(&self, head: &Parts, sharing: &Sharing) -> Stored {
-        let mut stored = Stored::new(head, &sharing.private_headers, self.rules().reporting.header);
-        D::IS_DATED.then(|| stored.date(Duration::ZERO));
+        let mut stored = Stored::new(
+            head,
+            &sharing.private_headers,
+            self.rules().reporting.header,
+            D::IS_DATED.then_some(Duration::ZERO),
+        );
         stored.has_inner_lifetimes = self.has_inner_lifetimes;
         stored.is_for_anyone = self.request.audience == Audience::Anyone;
         stored

@@ -43,17 +43,29 @@ pub struct Stored {
 }
 
 impl Stored {
-    /// Copies what others may see of a response's head.
-    pub(crate) fn new(response: &Parts, private: &[HeaderName], reports_status: bool) -> Self {
+    /// Copies what others may see of a response's head. If it lacks a `Date`, it gets that of its
+    /// arrival, `ago`: a server would date each hit anew, and `Age` would count twice (RFC 9110,
+    /// 6.6.1).
+    pub(crate) fn new(
+        response: &Parts,
+        private: &[HeaderName],
+        reports_status: bool,
+        ago: Option<Duration>,
+    ) -> Self {
         let mut headers = HeaderMap::with_capacity(response.headers.keys_len() + 3);
         headers.insert(AGE, HeaderValue::from_static("0"));
         copy_shareable(&response.headers, private, &mut headers);
+        if let (Some(ago), Entry::Vacant(date)) = (ago, headers.entry(DATE)) {
+            let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+            let arrival = httpdate::fmt_http_date(UNIX_EPOCH + now.saturating_sub(ago));
+            date.insert(HeaderValue::from_str(&arrival).expect("a date is a valid value"));
+        }
         if reports_status {
             headers.append(CACHE_STATUS, CacheStatus::Hit.value());
         }
         Self {
             status: response.status,
-            content: Content { headers, body: Bytes::new() },
+            content: Content { headers: compact(headers), body: Bytes::new() },
             replicas: Replicas::default(),
             cover: Cover::default(),
             arriving: None,
@@ -69,18 +81,8 @@ impl Stored {
         }
     }
 
-    /// Gives a response with no `Date` that of its arrival, `ago`. A server would date each hit anew, and
-    /// its `Age` would count twice (RFC 9110, 6.6.1).
-    pub(crate) fn date(&mut self, ago: Duration) {
-        if let Entry::Vacant(date) = self.content.headers.entry(DATE) {
-            let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-            let arrival = httpdate::fmt_http_date(UNIX_EPOCH + now.saturating_sub(ago));
-            date.insert(HeaderValue::from_str(&arrival).expect("a date is a valid value"));
-        }
-    }
-
     pub(crate) fn set_trailers(&mut self, trailers: &HeaderMap, private: &[HeaderName]) {
-        self.trailers = Some(Box::new(shareable_fields(trailers, private)));
+        self.trailers = Some(Box::new(compact(shareable_fields(trailers, private))));
     }
 
     #[inline]
@@ -125,7 +127,7 @@ impl Stored {
         let size = |map: &HeaderMap| {
             let text: usize =
                 map.iter().map(|(name, value)| name.as_str().len() + value.len()).sum();
-            text + PER_HEADER * map.capacity().max(map.len())
+            text + PER_HEADER * (map.len() + 1)
         };
         let tags =
             self.tags.iter().flat_map(|tags| &tags.0).map(|tag| size_of::<String>() + tag.len());
@@ -135,6 +137,11 @@ impl Stored {
             + self.trailers.as_deref().map_or(0, size)
             + tags.sum::<usize>()
     }
+}
+
+/// A map may have room for twice its lines, and a clone has none to spare.
+fn compact(map: HeaderMap) -> HeaderMap {
+    if map.capacity() > map.len() + 1 { map.clone() } else { map }
 }
 
 /// What others may see of these headers or trailers.
