@@ -189,3 +189,38 @@ async fn exports_keep_to_max_concurrent() {
         assert_eq!((got, feeds.most_open()), (vec![Ok(2 * MIB); 10], 2));
     }
 }
+
+#[tokio::test]
+async fn images_collapse_and_unread_ones_stay_near_a_full_stores_capacity() {
+    for is_http2 in [false, true] {
+        let script = |_, _: &_| response(200, &[], Feeds::default().body(MIB, 16 * KIB, ZERO));
+        let server = Server::start(is_http2, readme().capacity(16 * MIB), 0, script).await;
+        // The first fourteen fill the store.
+        for path in (0..30).map(|number| format!("/{number}")) {
+            let got = join_all((0..5).map(|_| server.download(&path))).await;
+            assert_eq!(got, vec![Ok(MIB); 5]);
+        }
+        assert_eq!(server.calls.count(), 30);
+        let paths = Vec::from_iter((30..90).map(|number| format!("/{number}")));
+        let unread = join_all(paths.iter().map(|path| server.open(path, &[]))).await;
+        assert!(server.guard.stats().bytes.unwrap() <= 24 * MIB);
+        let got = join_all(unread.into_iter().map(|it| drain(it.into_body(), None))).await;
+        assert_eq!(got, vec![Ok(MIB); 60]);
+    }
+}
+
+#[tokio::test]
+async fn a_hit_lacks_the_withheld_cookie_and_keeps_the_date_of_its_arrival() {
+    let headers =
+        [("cache-control", "public, max-age=60, no-cache=\"set-cookie\""), ("set-cookie", "id=1")];
+    for is_http2 in [false, true] {
+        let script = move |_, _: &_| response(200, &headers, "page");
+        let server = Server::start(is_http2, readme(), 0, script).await;
+        let ask = async || Got::read(server.open("/", &[]).await).await;
+        let (leader, hit) = (ask().await, ask().await);
+        assert_eq!([leader.header("set-cookie"), hit.header("set-cookie")], ["id=1", ""]);
+        // The server's own dates follow the wall clock.
+        tokio::time::sleep(secs(1)).await;
+        assert_eq!((ask().await.header("date"), server.calls.count()), (hit.header("date"), 1));
+    }
+}
