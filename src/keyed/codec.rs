@@ -68,6 +68,10 @@ where
         Some(hasher.0.finalize().into())
     }
 
+    fn service_of(&self, key: &ServiceKey<K>) -> Option<u64> {
+        self.services.first_if_late().filter(|_| key.service == 0)
+    }
+
     fn encode_value(value: &V) -> Option<Vec<u8>> {
         round_trip(value).ok().map(|(bytes, _)| bytes)
     }

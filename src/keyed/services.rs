@@ -34,8 +34,10 @@ pub(super) struct Services {
 
 struct Known {
     identity: (TypeId, Option<&'static Location<'static>>),
-    name: &'static str,
     id: u64,
+    /// Whether it was wrapped inside a task, as for a request, and not at start-up.
+    #[cfg_attr(not(feature = "tier"), expect(dead_code))]
+    is_late: bool,
 }
 
 impl Services {
@@ -54,14 +56,22 @@ impl Services {
         if let Some(it) = alike.nth(if is_erased { MOST_BOXED } else { 0 }) {
             return it.id;
         }
-        // The closures of one function share a type name, so the id also counts the earlier
-        // services of that name.
+        // A name outlasts a rebuild, so it is used alone where it can be. The closures of one function
+        // share theirs, and nodes may come to them in any order.
         let mut hasher = DefaultHasher::new();
-        (name, known.iter().filter(|it| it.name == name).count()).hash(&mut hasher);
+        let closure = name.contains("{{closure}}").then_some(identity.0);
+        let earlier = known.iter().filter(|it| it.identity == identity).count();
+        (name, closure, identity.1, earlier).hash(&mut hasher);
         let id = hasher.finish().max(1);
-        known.push(Known { identity, name, id });
+        known.push(Known { identity, id, is_late: tokio::task::try_id().is_some() });
         self.are_several.store(known.len() > 1, Relaxed);
         id
+    }
+
+    /// The first service, if it may be only the one that this node's first request happened to need.
+    #[cfg(feature = "tier")]
+    pub fn first_if_late(&self) -> Option<u64> {
+        lock(&self.known).first().filter(|it| it.is_late).map(|it| it.id)
     }
 
     #[inline]

@@ -27,7 +27,7 @@ pub use budget::{OriginBudget, OriginBudgetBuilder};
 pub use gate::Shed;
 pub(crate) use gate::{Admission, Gate, OriginPermit, Refusal};
 pub(crate) use lane::Route;
-pub(crate) use quota::{Quota, QuotaPermit, Turn};
+pub(crate) use quota::{Quota, QuotaPermit};
 #[cfg(feature = "redis")]
 pub(crate) use scheduler::Caps;
 pub(crate) use scheduler::Place;

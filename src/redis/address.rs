@@ -126,6 +126,13 @@ impl Servers {
         connected
     }
 
+    /// Connects to the server that a redirect names.
+    pub async fn connect_to(&self, address: &str) -> RedisResult<MultiplexedConnection> {
+        let (host, port) =
+            host_and_port(address).ok_or((redis::ErrorKind::Parse, "a redirect has no port"))?;
+        self.connect(at(self.known[0].clone(), host, port), AsyncConnectionConfig::new()).await
+    }
+
     pub fn database(&self) -> i64 {
         self.known[0].redis_settings().db()
     }
@@ -157,10 +164,7 @@ impl Servers {
 
     /// Moves on from a server that failed, to the one that it pointed at if any.
     pub fn pass_over(&mut self, redirect: Option<&str>) {
-        let redirect = redirect
-            .and_then(|address| address.rsplit_once(':'))
-            .and_then(|(host, port)| Some((host, port.parse().ok()?)));
-        match redirect {
+        match redirect.and_then(host_and_port) {
             Some((host, port)) => {
                 let position = self.learn(host, port);
                 self.known.rotate_left(position);
@@ -188,6 +192,11 @@ impl Servers {
             self.known.len() - 1
         })
     }
+}
+
+fn host_and_port(address: &str) -> Option<(&str, u16)> {
+    let (host, port) = address.rsplit_once(':')?;
+    Some((host, port.parse().ok()?))
 }
 
 /// Resolves every name to one address.

@@ -1,18 +1,18 @@
 //! Asking for a key, waiting for another node's lease, and holding our own.
 
-use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures_util::future::{BoxFuture, OptionFuture, join};
-use redis::aio::MultiplexedConnection;
+use redis::aio::ConnectionLike;
 use redis::{ScriptInvocation, Value};
 use tokio::sync::{Notify, watch};
 use tokio::task::AbortHandle;
 use tokio::time::{Instant, timeout};
 
 use super::Client;
+use super::connection::Connection;
 use super::purges::covers_any;
 use super::scripts::{ACQUIRE, Event, RELEASE, RENEW, pack_labels, purge_of};
 use crate::sync::lock;
@@ -24,9 +24,10 @@ const POLL: Duration = Duration::from_millis(500);
 const NEWS_LIFE: Duration = Duration::from_secs(5);
 /// How often a record may be replaced between being named and being read.
 const MOST_LOST_RACES: u8 = 8;
-/// A node waits for this many leases in turn. More means that purges void them faster than they end.
-const MOST_HOLDERS: usize = 2;
 const LONGEST_LIFE: Duration = Duration::from_secs(7 * 86_400);
+
+/// A record's version, stamp, time, tags and data.
+type Fields = (u64, u64, u64, Vec<u8>, Vec<u8>);
 
 impl Client {
     pub(super) async fn acquire(self: &Arc<Self>, query: &Query) -> Result<Answer, TierError> {
@@ -39,7 +40,7 @@ impl Client {
 
     async fn ask_until_answered(self: &Arc<Self>, query: &Query) -> Result<Answer, TierError> {
         let (token, labels) = (rand::random::<[u8; 16]>(), pack_labels(&query.labels));
-        let (mut news_after, mut lost_races, mut holders) = (query.news_after, 0, BTreeSet::new());
+        let (mut news_after, mut lost_races) = (query.news_after, 0);
         let names = self.names.of(&query.key);
         // Listening starts before Redis is asked, so that a lease that ends just after the answer
         // is not missed.
@@ -55,8 +56,21 @@ impl Client {
             let wants_record = query.newer_than == 0 && news_after.is_none() && !query.preempt;
             let early = OptionFuture::from(wants_record.then(|| self.read(names[0].as_bytes())));
             let asked = Instant::now();
-            let (reply, early) = join(self.run::<Vec<Value>>(&script), early).await;
-            let reply = reply?;
+            let (reply, mut early) = join(self.run_unless_migrating(&script), early).await;
+            let reply: Vec<Value> = match reply? {
+                Some(reply) => reply,
+                // A migrating slot takes one key in a command, so the record is shown to the log.
+                None => {
+                    let read = self.read(names[0].as_bytes()).await?;
+                    let Some((version, stamp, time, tags, _)) = &read else {
+                        return Ok(Answer::GoAlone);
+                    };
+                    let mut script = self.acquire_script(query, &[], &token, &labels, None);
+                    script.arg(&names[0]).arg(version).arg(stamp).arg(time).arg(tags);
+                    early = Some(Ok(read));
+                    self.run(&script).await?
+                }
+            };
             let [Value::BulkString(kind), Value::Array(unheard), fields @ ..] = &reply[..] else {
                 break;
             };
@@ -77,7 +91,7 @@ impl Client {
                         None => self.read(name).await,
                     };
                     match read? {
-                        Some((found, data)) if found == version => {
+                        Some((found, .., data)) if found == version => {
                             // The reply may have been on its way for all this time.
                             let (age, is_outdated) = (age + asked.elapsed(), *outdated == 1);
                             return Ok(Answer::Record(Record { version, age, is_outdated, data }));
@@ -87,23 +101,21 @@ impl Client {
                         _ => break,
                     }
                 }
-                (b"lease", [Value::Int(version)]) => {
+                (b"lease", [Value::Int(version), Value::Int(stamp)]) => {
                     let terms = Terms {
                         client: self.clone(),
                         key: query.key,
                         token,
                         labels,
+                        version: *version as u64,
+                        stamp: *stamp as u64,
                         granted: Instant::now(),
                         let_go: Notify::new(),
                         news_life: OnceLock::new(),
                     };
-                    return Ok(Answer::Lease(Box::new(RedisLease::hold(terms, *version as u64))));
+                    return Ok(Answer::Lease(Box::new(RedisLease::hold(terms))));
                 }
                 (b"held", [Value::Int(version), Value::Int(left)]) => {
-                    holders.insert(*version);
-                    if holders.len() > MOST_HOLDERS {
-                        return Ok(Answer::GoAlone);
-                    }
                     news_after.get_or_insert((*version as u64).saturating_sub(1));
                     _ = timeout(
                         POLL.min(Duration::from_millis(*left as u64 + 1)),
@@ -142,13 +154,12 @@ impl Client {
         script
     }
 
-    /// The version and data of a record.
-    async fn read(&self, name: &[u8]) -> Result<Option<(u64, Vec<u8>)>, TierError> {
+    async fn read(&self, name: &[u8]) -> Result<Option<Fields>, TierError> {
         let mut command = redis::cmd("HMGET");
-        command.arg(name).arg("version").arg("data");
+        command.arg(name).arg(&["version", "stamp", "time", "tags", "data"]);
         // Unlike a query, this gives a refusal as a value: a key of another type is no outage.
-        let send = |mut connection: MultiplexedConnection| async move {
-            connection.send_packed_command(&command).await
+        let send = |mut connection: Connection| async move {
+            connection.req_packed_command(&command).await
         };
         Ok(redis::from_redis_value(self.over_link(send).await?).ok())
     }
@@ -192,6 +203,9 @@ struct Terms {
     key: Key,
     token: [u8; 16],
     labels: Vec<u8>,
+    version: u64,
+    /// The head of the log when it was granted.
+    stamp: u64,
     granted: Instant,
     let_go: Notify,
     /// How long its news is for every node, if it is.
@@ -199,8 +213,8 @@ struct Terms {
 }
 
 impl RedisLease {
-    fn hold(terms: Terms, version: u64) -> Self {
-        let terms = Arc::new(terms);
+    fn hold(terms: Terms) -> Self {
+        let (version, terms) = (terms.version, Arc::new(terms));
         Self {
             renewal: tokio::spawn(terms.clone().renew()).abort_handle(),
             terms: Some(terms),
@@ -230,11 +244,12 @@ impl Terms {
         let names = &self.client.names;
         let [record, lease, news] = names.of(&self.key);
         let mut script = RELEASE.key(&names.log);
-        script.key(lease).arg(&self.token[..]).arg(&names.channel).arg(Event::wake(&self.key));
+        script.key(&record).key(lease).key(&news).arg(&self.token[..]);
+        script.arg(&names.channel).arg(Event::wake(&self.key)).arg(self.version).arg(self.stamp);
         script.arg(&self.labels).arg(pack_labels(&tags));
         script.arg(self.granted.elapsed().as_micros() as u64);
         let news_life = self.news_life.get().copied();
-        script.arg(if news_life.is_some() { &news } else { "" });
+        script.arg(u8::from(news_life.is_some())).arg(millis(NEWS_LIFE));
         for write in writes {
             match write {
                 Write::Keep { key, data, life } => {

@@ -8,7 +8,6 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use redis::aio::MultiplexedConnection;
 use redis::{
     AsyncConnectionConfig, FromRedisValue, PushInfo, PushKind, RedisError, RedisResult,
     ScriptInvocation, Value,
@@ -18,6 +17,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 
 use super::Client;
 use super::address::Servers;
+use super::connection::{Connection, has_moved, is_migrating};
 use super::scripts::Event;
 use crate::origin::Backoff;
 use crate::sync::lock;
@@ -32,7 +32,7 @@ pub(super) enum Link {
     /// The first attempt is under way, and is worth a short wait: it is what makes a node start warm.
     Starting,
     Up {
-        connection: MultiplexedConnection,
+        connection: Connection,
         session: u64,
     },
     Down(String),
@@ -44,14 +44,28 @@ impl Client {
         &self,
         script: &ScriptInvocation<'_>,
     ) -> Result<T, TierError> {
-        self.over_link(|mut connection| async move { script.invoke_async(&mut connection).await })
-            .await
+        let reply = self.run_unless_migrating(script).await?;
+        reply.ok_or_else(|| TierError::new("the namespace's slot is being migrated"))
+    }
+
+    /// As [`run`](Self::run), but gives `None` if the script's slot is being migrated.
+    pub(super) async fn run_unless_migrating<T: FromRedisValue>(
+        &self,
+        script: &ScriptInvocation<'_>,
+    ) -> Result<Option<T>, TierError> {
+        self.over_link(|mut connection| async move {
+            match script.invoke_async(&mut connection).await {
+                Err(error) if is_migrating(&error) => Ok(None),
+                reply => reply.map(Some),
+            }
+        })
+        .await
     }
 
     /// Takes the link down if `operation` fails or is late.
     pub(super) async fn over_link<T, F: Future<Output = RedisResult<T>>>(
         &self,
-        operation: impl FnOnce(MultiplexedConnection) -> F,
+        operation: impl FnOnce(Connection) -> F,
     ) -> Result<T, TierError> {
         let deadline = Instant::now() + self.timeout;
         if matches!(*self.link.borrow(), Link::Starting) {
@@ -133,7 +147,10 @@ impl Client {
             // Each server, and a redirect from each, is tried before any pause.
             tried += if redirect.is_some() { 1 } else { 2 };
             let has_tried_all = tried >= 2 * servers.count() + usize::from(redirect.is_some());
-            if has_tried_all || !matches!(*self.link.borrow(), Link::Starting) {
+            // The old connection follows a slot that has moved, until the next session replaces it.
+            if has_tried_all
+                || !(has_moved(&error) || matches!(*self.link.borrow(), Link::Starting))
+            {
                 self.take_down(None, &error);
             }
             // This wakes the calls that wait for another node's lease. If the link is down, they go
@@ -172,8 +189,9 @@ impl Client {
         let opened = timeout(4 * self.timeout, open).await;
         let (mut commands, mut subscriber) = opened.map_err(std::io::Error::from)??;
         self.check_server(&mut commands).await?;
-        self.catch_up(&mut commands).await?;
         _ = timeout(self.timeout, servers.explore(&mut commands)).await;
+        let mut commands = Connection::new(commands, servers.clone());
+        self.catch_up(&mut commands).await?;
         let mut link = self.link.subscribe();
         // New purges go straight to Redis from here on, so the replay ends however many are made.
         self.link.send_replace(Link::Up { connection: commands.clone(), session });
@@ -182,6 +200,7 @@ impl Client {
 
         let mut next_beat = Instant::now() + HEARTBEAT;
         loop {
+            commands.check_is_home()?;
             if self.counts_nodes {
                 self.count_nodes(&mut commands).await?;
             }

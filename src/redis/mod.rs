@@ -5,6 +5,7 @@
 //! [`Client`] has all these for one of the [`shards`].
 
 mod address;
+mod connection;
 mod lease;
 mod link;
 mod purges;

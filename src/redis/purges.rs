@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
-use redis::aio::MultiplexedConnection;
 use redis::{RedisResult, ScriptInvocation};
 
 use super::Client;
+use super::connection::Connection;
 use super::scripts::{PURGE, SYNC, member, purge_of};
 use crate::sync::lock;
 use crate::tier::{Purge, Scope, TierError};
@@ -96,7 +96,7 @@ impl Client {
     }
 
     /// Sends the purges that were made without Redis.
-    pub(super) async fn replay(&self, connection: &mut MultiplexedConnection) -> RedisResult<()> {
+    pub(super) async fn replay(&self, connection: &mut Connection) -> RedisResult<()> {
         loop {
             let (batch, round): (Vec<_>, _) = {
                 let purges = lock(&self.purges);
@@ -133,7 +133,7 @@ impl Client {
     }
 
     /// Applies every purge in the log that this node has not seen.
-    pub(super) async fn catch_up(&self, connection: &mut MultiplexedConnection) -> RedisResult<()> {
+    pub(super) async fn catch_up(&self, connection: &mut Connection) -> RedisResult<()> {
         loop {
             let known = lock(&self.purges).known;
             let mut script = SYNC.key(&self.names.log);

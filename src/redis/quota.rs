@@ -1,20 +1,21 @@
 //! One origin budget for a whole fleet.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use redis::AsyncCommands;
-use redis::aio::MultiplexedConnection;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::scripts::QUOTA;
+use super::connection::Connection;
+use super::scripts::{CENSUS, QUOTA};
 use super::{Client, RedisTier};
 use crate::OriginBudgetBuilder;
-use crate::origin::{Caps, Quota, Turn};
-use crate::tier::{SharedTier, TierError};
+use crate::origin::{Caps, Quota, QuotaPermit};
+use crate::sync::lock;
+use crate::tier::TierError;
 
 /// A call that finds the fleet at its cap asks again within this time.
 const POLL: Duration = Duration::from_millis(20);
@@ -38,57 +39,87 @@ impl OriginBudgetBuilder {
     pub fn across_fleet(mut self, tier: RedisTier) -> Self {
         let tier = RedisTier { counts_nodes: true, ..tier.shards(1) };
         tier.clients();
-        self.quota = Some(Arc::new(tier));
+        let (running, next_turn) = (Arc::new(()), Mutex::new(Instant::now()));
+        self.quota = Some(Arc::new(FleetQuota { tier, running, next_turn }));
         self
     }
 }
 
-impl Quota for RedisTier {
-    fn take(&self, caps: Caps, is_nested: bool) -> BoxFuture<'_, Turn> {
-        let (client, token, began) = (&self.clients()[0], rand::random(), Instant::now());
+struct FleetQuota {
+    tier: RedisTier,
+    /// Each of this node's running calls holds a clone.
+    running: Arc<()>,
+    /// When this node's even share of the rate would allow its next call.
+    next_turn: Mutex<Instant>,
+}
+
+impl Quota for FleetQuota {
+    fn take(&self, caps: Caps, is_nested: bool) -> BoxFuture<'_, Option<QuotaPermit>> {
+        let (client, token, began) = (&self.tier.clients()[0], rand::random(), Instant::now());
         Box::pin(async move {
             // It is made first, so that a call that is dropped while it asks leaves nothing behind.
-            let (permit, released) = oneshot::channel::<()>();
+            let (place, released) = oneshot::channel::<()>();
             let (placed, is_placed) = oneshot::channel::<()>();
             if caps.max_concurrent.is_some() {
                 tokio::spawn(client.clone().hold_place(token, caps, is_placed, released));
             }
-            while let Some(left) = caps.max_wait.checked_sub(began.elapsed()) {
+            loop {
+                let left = caps.max_wait.saturating_sub(began.elapsed());
                 let caps = Caps { max_wait: left.min(LONGEST_RESERVATION), ..caps };
-                let Ok(wait) = client.ask_for_turn(&token, caps, is_nested).await else {
-                    return Turn::Unknown;
-                };
-                if let Ok(wait) = u64::try_from(wait) {
+                let answer = client.ask_for_turn(&token, caps, is_nested).await;
+                if let Some((wait, running)) = self.take_turn(answer, caps, is_nested) {
                     _ = placed.send(());
-                    if wait > 0 {
-                        sleep(Duration::from_micros(wait)).await;
+                    if !wait.is_zero() {
+                        sleep(wait).await;
                     }
-                    return Turn::Granted(Box::new(permit));
+                    return Some(Box::new((place, running)) as QuotaPermit);
                 }
+                (!left.is_zero()).then_some(())?;
                 sleep(POLL.mul_f64(rand::random())).await;
             }
-            Turn::TooLate
         })
     }
+}
 
-    fn divisor(&self) -> usize {
-        if self.is_available() { 1 } else { self.clients()[0].nodes.load(Relaxed).max(1) }
+impl FleetQuota {
+    /// The wait for a call's turn: as Redis has answered, or else by this node's share. Redis's turns
+    /// count against that share too, so that losing Redis causes no burst.
+    fn take_turn(
+        &self,
+        answer: Result<Option<Duration>, TierError>,
+        caps: Caps,
+        is_nested: bool,
+    ) -> Option<(Duration, Arc<()>)> {
+        let nodes = self.tier.clients()[0].nodes.load(Relaxed).max(1);
+        let (mut next_turn, now) = (lock(&self.next_turn), Instant::now());
+        let wait = match answer {
+            Ok(wait) => wait?,
+            Err(_) => {
+                let (wait, running) = (*next_turn - now, Arc::strong_count(&self.running) - 1);
+                let has_room =
+                    caps.max_concurrent.is_none_or(|most| running < (most / nodes).max(1));
+                (is_nested || (has_room && wait <= caps.max_wait)).then_some(wait)?
+            }
+        };
+        *next_turn = now + wait + caps.interval().unwrap_or_default() * nodes as u32;
+        Some((if is_nested { Duration::ZERO } else { wait }, self.running.clone()))
     }
 }
 
 impl Client {
+    /// Gives the wait for the turn, or `None` if there is none to be had yet.
     async fn ask_for_turn(
         &self,
         token: &[u8; 16],
         caps: Caps,
         is_forced: bool,
-    ) -> Result<i64, TierError> {
+    ) -> Result<Option<Duration>, TierError> {
         let micros = |time: Duration| u64::try_from(time.as_micros()).unwrap_or(u64::MAX);
         let mut script = QUOTA.key(&self.names.log);
         script.key(&self.names.calls).key(&self.names.pace).arg(&token[..]);
         script.arg(caps.max_concurrent.unwrap_or(0)).arg(caps.interval().map_or(0, micros));
         script.arg(micros(caps.max_wait)).arg(micros(self.lease_time)).arg(u8::from(is_forced));
-        self.run(&script).await
+        Ok(u64::try_from(self.run::<i64>(&script).await?).ok().map(Duration::from_micros))
     }
 
     /// Renews a running call's place as a lease is renewed, so that a node that dies frees its own.
@@ -109,13 +140,12 @@ impl Client {
             .await;
     }
 
-    /// Notes how many nodes listen. The count falls by one at a time, since as Redis fails they all leave.
-    pub(super) async fn count_nodes(
-        &self,
-        connection: &mut MultiplexedConnection,
-    ) -> redis::RedisResult<()> {
-        let count = self.in_time(self.listening(connection.clone())).await?;
-        self.nodes.store(count.max(self.nodes.load(Relaxed).saturating_sub(1)), Relaxed);
+    /// Counts the nodes by their heartbeats. Subscribers would not do: they all leave as Redis fails,
+    /// and some servers miscount them.
+    pub(super) async fn count_nodes(&self, connection: &mut Connection) -> redis::RedisResult<()> {
+        let mut script = CENSUS.key(&self.names.nodes);
+        let count = self.in_time(script.arg(&self.node[..]).invoke_async(connection)).await?;
+        self.nodes.store(count, Relaxed);
         Ok(())
     }
 }

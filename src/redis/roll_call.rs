@@ -5,11 +5,11 @@
 
 use std::sync::Arc;
 
-use redis::aio::MultiplexedConnection;
 use redis::{AsyncCommands, RedisResult};
 use tokio::sync::Semaphore;
 
 use super::Client;
+use super::connection::Connection;
 use super::scripts::Event;
 use crate::sync::lock;
 use crate::tier::TierError;
@@ -28,7 +28,7 @@ impl Client {
         let nodes =
             self.publish(&self.names.channel, Event::roll_call(&self.node, &call.id)).await?;
         // That count includes monitors that listen by a pattern, and this one does not.
-        let nodes = nodes.min(self.over_link(|it| self.listening(it)).await? as u32);
+        let nodes = self.over_link(|it| self.listening(it)).await?.min(nodes.into()) as u32;
         answers.acquire_many(nodes).await.map(drop).map_err(TierError::new)
     }
 
@@ -48,12 +48,9 @@ impl Client {
     }
 
     /// How many nodes have the namespace's channel open.
-    pub(super) async fn listening(
-        &self,
-        mut connection: MultiplexedConnection,
-    ) -> RedisResult<usize> {
+    async fn listening(&self, mut connection: Connection) -> RedisResult<u64> {
         let ask = redis::cmd("PUBSUB").arg("NUMSUB").arg(&self.names.channel).clone();
-        let counts: Vec<(String, usize)> = ask.query_async(&mut connection).await?;
+        let counts: Vec<(String, u64)> = ask.query_async(&mut connection).await?;
         Ok(counts.first().map_or(0, |(_, count)| *count))
     }
 

@@ -12,11 +12,16 @@ macro_rules! scripts {
         pub(super) static $name: LazyLock<Script> = LazyLock::new(|| {
             Script::new(concat!(include_str!("scripts/common.lua"), include_str!(concat!("scripts/", $file))))
         });
-    )+};
+    )+
+        pub(super) fn all() -> Vec<&'static Script> {
+            vec![$(&$name),+]
+        }
+    };
 }
 
 scripts!(
     ACQUIRE = "acquire.lua",
+    CENSUS = "census.lua",
     CHECK = "check.lua",
     QUOTA = "quota.lua",
     RENEW = "renew.lua",
@@ -33,6 +38,7 @@ pub(super) struct Names {
     pub scratch: String,
     pub calls: String,
     pub pace: String,
+    pub nodes: String,
 }
 
 impl Names {
@@ -45,6 +51,7 @@ impl Names {
             scratch: format!("{start}check"),
             calls: format!("{start}calls"),
             pace: format!("{start}pace"),
+            nodes: format!("{start}nodes"),
             channel: format!("{start}events:{database}"),
             start,
         }

@@ -4,6 +4,7 @@ use redis::aio::MultiplexedConnection;
 use redis::{InfoDict, RedisResult};
 
 use super::Client;
+use super::connection::is_migrating;
 use super::scripts::CHECK;
 
 impl Client {
@@ -15,7 +16,8 @@ impl Client {
         // This comes first, since a cluster answers it with the place of the namespace.
         let mut script = CHECK.key(&self.names.log);
         script.key(&self.names.scratch).arg(&self.names.channel);
-        self.in_time(script.invoke_async::<()>(connection)).await?;
+        let checked = self.in_time(script.invoke_async::<()>(connection)).await;
+        checked.or_else(|error| if is_migrating(&error) { Ok(()) } else { Err(error) })?;
 
         // A server may keep its settings to itself, which does no harm.
         let memory = redis::cmd("INFO").arg("memory").clone();

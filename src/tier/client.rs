@@ -24,6 +24,9 @@ type SentPurge = BoxFuture<'static, Result<(), TierError>>;
 /// After this many unreadable records in a row, a flight goes on without the tier.
 const MOST_UNREADABLE: usize = 3;
 
+/// Stands for the key rules, the service and the exact key that a record was made under.
+pub(super) type Maker = [u8; 16];
+
 /// Turns a protocol's keys and results into a tier's digests and bytes, and back.
 pub(super) trait Format<P>: Send + Sync {
     /// `None` if the key cannot be encoded, and so is never shared.
@@ -38,24 +41,25 @@ pub(super) trait Format<P>: Send + Sync {
 
     fn label_digest(&self, label: &Label) -> interface::Label;
 
-    /// `None` if the record is corrupt, foreign, of a newer version or made under other rules.
-    fn read(
-        &self,
-        protocol: &P,
-        question: &Question<P>,
-        key: &Key,
-        record: &Record,
-    ) -> Option<TierReply<P>>
+    fn digest(&self, label: &Label) -> Label {
+        Label::new(LabelKind::Digest, self.label_digest(label))
+    }
+
+    fn maker(&self, protocol: &P, key: &P::Key) -> Maker
     where
         P: Protocol;
 
-    /// The tags and writes that tell `news` of `key`, which is the digest of `asked`, and is
-    /// `base_key` or a variant of it.
+    /// `None` if the record is corrupt, foreign, of a newer version or made under other rules.
+    fn read(&self, question: &Question<P>, key: &Key, record: &Record) -> Option<TierReply<P>>
+    where
+        P: Protocol;
+
+    /// The tags and writes that tell `news` of `key`, which is `base_key` or a variant of it.
     fn write(
         &self,
         key: Key,
         base_key: Key,
-        asked: &P::Key,
+        maker: Maker,
         news: News<P>,
     ) -> Option<(Vec<interface::Label>, Vec<Write>)>
     where
@@ -69,6 +73,7 @@ pub(crate) struct TierClient<P> {
 
 /// What a flight wants of the tier.
 pub(crate) struct Question<'a, P: Protocol> {
+    pub protocol: &'a P,
     pub key: &'a P::Key,
     /// The key that `key` is a variant of, or else the same.
     pub base_key: &'a P::Key,
@@ -127,7 +132,7 @@ pub(crate) struct TierLease<P: Protocol> {
     format: Arc<dyn Format<P>>,
     key: Key,
     base_key: Key,
-    asked: P::Key,
+    maker: Maker,
 }
 
 impl<P: Protocol> TierClient<P> {
@@ -162,13 +167,13 @@ impl<P: Protocol> TierClient<P> {
 
     /// The form of a label that is the same on every node.
     pub fn digest(&self, label: &Label) -> Label {
-        Label::new(LabelKind::Digest, self.format.label_digest(label))
+        self.format.digest(label)
     }
 
     /// [`digest`](Self::digest), for what must not keep the tier alive.
     pub fn label_digest(&self) -> LabelDigest {
         let format = self.format.clone();
-        Box::new(move |label| Label::new(LabelKind::Digest, format.label_digest(label)))
+        Box::new(move |label| format.digest(label))
     }
 
     /// Adds the labels by which other nodes' purges find an entry: its own, and those of `keys`.
@@ -182,12 +187,7 @@ impl<P: Protocol> TierClient<P> {
     }
 
     /// Resolves once there is a result or a lease for the key, waiting for another node if need be.
-    pub async fn ask(
-        &self,
-        question: Question<'_, P>,
-        protocol: &P,
-        observer: &Observer,
-    ) -> TierReply<P> {
+    pub async fn ask(&self, question: Question<'_, P>, observer: &Observer) -> TierReply<P> {
         let Some(mut query) = self.query(&question) else {
             return TierReply::CallOrigin(None);
         };
@@ -203,7 +203,7 @@ impl<P: Protocol> TierClient<P> {
                     return TierReply::CallOrigin(Some(self.hold(lease, &question, &query)));
                 }
                 Ok(Answer::Record(record)) => {
-                    match self.format.read(protocol, &question, &query.key, &record) {
+                    match self.format.read(&question, &query.key, &record) {
                         Some(reply) => return reply,
                         None => query.newer_than = query.newer_than.max(record.version),
                     }
@@ -279,7 +279,8 @@ impl<P: Protocol> TierClient<P> {
 
     fn hold(&self, lease: Box<dyn Lease>, question: &Question<P>, query: &Query) -> TierLease<P> {
         let Query { key, base_key, .. } = *query;
-        TierLease { lease, format: self.format.clone(), key, base_key, asked: question.key.clone() }
+        let maker = self.format.maker(question.protocol, question.key);
+        TierLease { lease, format: self.format.clone(), key, base_key, maker }
     }
 }
 
@@ -300,7 +301,7 @@ impl<P: Protocol> TierLease<P> {
     /// `is_withdrawn` says that the key's record must not be served again, whatever the news.
     pub async fn release(self, news: News<'_, P>, is_withdrawn: bool) {
         let (tags, mut writes) =
-            self.format.write(self.key, self.base_key, &self.asked, news).unwrap_or_default();
+            self.format.write(self.key, self.base_key, self.maker, news).unwrap_or_default();
         if is_withdrawn {
             writes.insert(0, Write::Remove);
         }

@@ -26,6 +26,12 @@ pub trait Portable: Protocol {
         None
     }
 
+    /// The service that answers the key, if the key does not say and another node may have another.
+    #[doc(hidden)]
+    fn service_of(&self, _: &Self::Key) -> Option<u64> {
+        None
+    }
+
     /// Readies a guard for a tier. Returns the rules that another node must have for its records to be used.
     #[doc(hidden)]
     fn join_fleet(&mut self) -> Vec<u8>;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde_bytes::{ByteArray, Bytes};
 use sha2::{Digest, Sha256};
 
-use super::client::{FetchedEntry, Format, News, Question, TierClient, TierReply, in_clear};
+use super::client::{FetchedEntry, Format, Maker, News, Question, TierClient, TierReply, in_clear};
 use super::codec::{Portable, millis};
 use super::interface::{self, Key, LABEL_PART, Record, SharedTier, Write};
 use crate::freshness::{Freshness, Stage};
@@ -26,20 +26,9 @@ impl<P: Portable> TierClient<P> {
     }
 }
 
-/// Stands for the key rules and the exact key that a record was made under.
-type Maker = [u8; 16];
-
 struct Version2 {
     rules: Sha256,
     release: String,
-}
-
-impl Version2 {
-    fn maker<P: Portable>(&self, key: &P::Key) -> Maker {
-        let digest =
-            self.rules.clone().chain_update(P::hash_key(key).unwrap_or_default()).finalize();
-        std::array::from_fn(|at| digest[at])
-    }
 }
 
 impl<P: Portable> Format<P> for Version2 {
@@ -70,15 +59,18 @@ impl<P: Portable> Format<P> for Version2 {
         digest
     }
 
-    fn read(
-        &self,
-        protocol: &P,
-        question: &Question<P>,
-        key: &Key,
-        record: &Record,
-    ) -> Option<TierReply<P>> {
+    /// All the variants of a key have one maker.
+    fn maker(&self, protocol: &P, key: &P::Key) -> Maker {
+        let mut hasher = self.rules.clone().chain_update(P::hash_key(key).unwrap_or_default());
+        protocol.service_of(key).inspect(|service| hasher.update(service.to_be_bytes()));
+        let digest = hasher.finalize();
+        std::array::from_fn(|at| digest[at])
+    }
+
+    fn read(&self, question: &Question<P>, key: &Key, record: &Record) -> Option<TierReply<P>> {
         let Envelope { kind, timetable, tags, payload, maker } = Envelope::open(&record.data, key)?;
-        maker.is_none_or(|maker| maker == self.maker::<P>(question.key)).then_some(())?;
+        let protocol = question.protocol;
+        maker.is_none_or(|maker| maker == self.maker(protocol, question.key)).then_some(())?;
         let Record { version, age, is_outdated: is_soft_purged, .. } = *record;
         Some(match kind {
             Kind::Entry | Kind::WaitersOnly => {
@@ -109,13 +101,12 @@ impl<P: Portable> Format<P> for Version2 {
         &self,
         key: Key,
         base_key: Key,
-        asked: &P::Key,
+        maker: Maker,
         news: News<P>,
     ) -> Option<(Vec<interface::Label>, Vec<Write>)> {
-        // All the variants of a key have one maker.
-        let maker = Some(self.maker::<P>(asked));
         let plain = |kind, payload: &[u8], key: &Key| {
-            Envelope { kind, timetable: [0; 7], tags: Vec::new(), payload, maker }.seal(key)
+            Envelope { kind, timetable: [0; 7], tags: Vec::new(), payload, maker: Some(maker) }
+                .seal(key)
         };
         let tell = |kind, payload: &[u8]| Write::News(plain(kind, payload, &key));
         let entry = match news {
@@ -135,10 +126,11 @@ impl<P: Portable> Format<P> for Version2 {
         let (timetable, life) = (left.to_fields().map(millis), left.end());
         let Some(payload) = P::encode_value(entry.value) else {
             // Each node is to make a call of its own, as for any value that the tier cannot carry.
-            return self.write(key, base_key, asked, News::<P>::Unshareable(Reason::TooLarge));
+            return self.write(key, base_key, maker, News::<P>::Unshareable(Reason::TooLarge));
         };
         let seal = |kind, key| {
-            Envelope { kind, timetable, tags: tags.clone(), payload: &payload, maker }.seal(key)
+            Envelope { kind, timetable, tags: tags.clone(), payload: &payload, maker: Some(maker) }
+                .seal(key)
         };
         let mut writes = vec![Write::Remove];
         if let Some(rule) = entry.variant_rule {

@@ -115,7 +115,8 @@ pub trait Lease: fmt::Debug + Send + Sync {
     fn keep_news_for(&self, _time: Duration) {}
 
     /// Makes the writes and ends the lease in one step. They are left out if the lease has passed
-    /// to another node, or a purge since it began covers the request's labels or `tags`.
+    /// to another node, or a purge since it began covers the request's labels or `tags`. The result
+    /// may then still go to the nodes that asked before that purge.
     fn release(self: Box<Self>, tags: Vec<Label>, writes: Vec<Write>) -> BoxFuture<'static, ()>;
 }
 

@@ -60,8 +60,7 @@ async fn eight_nodes_keep_to_one_rate_and_divide_it_without_redis() {
         relay.cut(is_cut);
         let (most, mean) = rates(&log).await;
         println!("eight nodes, cut off {is_cut}: at most {most} calls a second, {mean} on average");
-        // As Redis goes, each node may make one call on its own share beside the fleet's last.
-        assert!(most <= if is_cut { 120 } else { 110 } && mean >= 90);
+        assert!(most <= 110 && mean >= 90);
     }
 }
 

@@ -13,17 +13,19 @@ use crate::servers::*;
 crate::trials!(
     a_namespace_spreads_evenly_and_purges_stay_exact,
     the_loss_of_a_shard_affects_only_its_keys,
+    records_and_purges_go_on_while_their_slot_migrates,
     a_tls_cluster_works_by_name_with_a_private_ca_and_a_client_certificate,
+    the_application_chooses_the_tls_provider,
     an_invalidation_can_be_awaited_on_every_node,
     a_node_that_does_not_confirm_is_an_error_at_the_deadline,
 );
 
-struct Node {
-    guard: StampedeGuardLayer<Keyed<u32, u32, String>>,
+pub struct Node {
+    pub guard: StampedeGuardLayer<Keyed<u32, u32, String>>,
     service: Svc,
 }
 
-async fn node(tier: RedisTier, origin: &Origin) -> Node {
+pub async fn node(tier: RedisTier, origin: &Origin) -> Node {
     let builder = StampedeGuardLayer::keyed(|key: &u32| Some(*key)).ttl(secs(600));
     let guard = builder
         .tags(|key, _| [format!("tens:{}", key / 10), "all".into()])
@@ -33,39 +35,13 @@ async fn node(tier: RedisTier, origin: &Origin) -> Node {
     Node { service: Svc::new(guard.layer(origin.service.clone()).map_err(Into::into)), guard }
 }
 
-async fn read(node: &Node, keys: std::ops::Range<u32>) -> Vec<String> {
+pub async fn read(node: &Node, keys: std::ops::Range<u32>) -> Vec<String> {
     let mut values = Vec::new();
     for batch in Vec::from_iter(keys).chunks(100) {
         let batch = join_all(batch.iter().map(|key| get(&node.service, *key))).await;
         values.extend(batch.into_iter().map(Result::unwrap));
     }
     values
-}
-
-/// Three primaries with equal runs of slots, as `redis-cli --cluster create` gives them.
-async fn even_cluster(configuration: impl Fn(u16) -> String) -> Vec<(Redis, u16)> {
-    let mut servers: Vec<(Redis, u16)> = Vec::new();
-    let (mut first_bus, usual) =
-        (None, "cluster-enabled yes\ncluster-require-full-coverage no\ncluster-node-timeout 1000");
-    for (epoch, slots) in ["0 5460", "5461 10922", "10923 16383"].into_iter().enumerate() {
-        let (bus, other_port) = (free_port(), free_port());
-        let server =
-            Redis::with(&format!("{usual}\ncluster-port {bus}\n{}", configuration(other_port)))
-                .await;
-        server.order(&format!("CLUSTER SET-CONFIG-EPOCH {}", epoch + 1)).await;
-        server.order(&format!("CLUSTER ADDSLOTSRANGE {slots}")).await;
-        let (port, bus) = *first_bus.get_or_insert((server.port, bus));
-        server.order(&format!("CLUSTER MEET 127.0.0.1 {port} {bus}")).await;
-        servers.push((server, other_port));
-    }
-    for (server, _) in &servers {
-        eventually("the cluster is whole", async || {
-            server.says("CLUSTER INFO", "cluster_slots_ok:16384").await
-                && server.says("CLUSTER INFO", "cluster_state:ok").await
-        })
-        .await;
-    }
-    servers
 }
 
 async fn sharded(servers: &[(Redis, u16)], origin: &Origin) -> Node {
@@ -106,6 +82,58 @@ async fn the_loss_of_a_shard_affects_only_its_keys() {
     assert!(first.guard.invalidate_tag("tens:0").await.unwrap_err().is_local_only());
     eventually("the other shards carry the purge", async || second.guard.stats().entries == 290)
         .await;
+}
+
+async fn records_and_purges_go_on_while_their_slot_migrates() {
+    let (servers, origin) = (even_cluster(|_| String::new()).await, Origin::versions(ms(0)));
+    let slot: u16 = servers[0].0.run("CLUSTER KEYSLOT test").await;
+    let (from, to) =
+        (&servers[usize::from(slot / 5462)].0, &servers[usize::from(slot / 5462 + 1) % 3].0);
+    let (from_id, to_id): (String, String) =
+        (from.run("CLUSTER MYID").await, to.run("CLUSTER MYID").await);
+    let new_node = async || node(RedisTier::new(from.url(), "test").unwrap(), &origin).await;
+    let (first, second) = (new_node().await, new_node().await);
+    let values = read(&first, 0..100).await;
+    from.settled().await;
+    read(&second, 0..100).await;
+
+    to.order(&format!("CLUSTER SETSLOT {slot} IMPORTING {from_id}")).await;
+    from.order(&format!("CLUSTER SETSLOT {slot} MIGRATING {to_id}")).await;
+    let records = from.records().await;
+    let stages = [&records[..50], &["stampede:{test}:log".into()], &records[50..], &[]];
+    for (stage, keys) in (1..).zip(stages) {
+        if keys.is_empty() {
+            for server in [to, from] {
+                server.order(&format!("CLUSTER SETSLOT {slot} NODE {to_id}")).await;
+            }
+        } else {
+            from.order(&format!("MIGRATE 127.0.0.1 {}  0 5000 KEYS {}", to.port, keys.join(" ")))
+                .await;
+        }
+        first.guard.invalidate_tag(format!("tens:{}", stage - 1)).await.unwrap();
+        eventually("the purge arrives", async || second.guard.stats().entries == 100 - 10 * stage)
+            .await;
+        let seen = read(&new_node().await, 0..100).await;
+        assert!(
+            (0..100).all(|key| (seen[key] == values[key]) == (key >= 10 * stage)),
+            "at stage {stage}"
+        );
+        assert!(
+            [&first, &second].iter().all(|it| it.guard.stats().is_shared_tier_up == Some(true))
+        );
+    }
+    let filled = read(&first, 100..110).await;
+    to.settled().await;
+    assert_eq!(read(&second, 100..110).await, filled);
+}
+
+/// With a second provider, rustls would panic in an application that relies on its own.
+async fn the_application_chooses_the_tls_provider() {
+    let arguments = "tree --offline -p tower-stampede --all-features -e normal --prefix none";
+    let tree = Command::new(env!("CARGO")).args(arguments.split(' ')).output().unwrap();
+    let tree = String::from_utf8(tree.stdout).unwrap();
+    let has = |name| tree.lines().any(|line| line.split(' ').next() == Some(name));
+    assert!(has("rustls") && !has("ring") && !has("aws-lc-rs"), "{tree}");
 }
 
 async fn a_tls_cluster_works_by_name_with_a_private_ca_and_a_client_certificate() {

@@ -25,6 +25,7 @@ crate::trials!(
     equal_keys_that_serialize_differently_are_invalidated_together,
     nodes_agree_on_a_value_that_serde_changes,
     versions_have_their_own_entries_and_one_purge,
+    services_that_are_wrapped_for_each_request_stay_apart_in_any_order,
 );
 
 trait Plain: Serialize + Clone + Send + Sync + 'static {}
@@ -212,4 +213,28 @@ async fn versions_have_their_own_entries_and_one_purge() {
     for node in &nodes {
         eventually("the purge arrives", async || ask(node, 'k', 9).await == 9).await;
     }
+}
+
+async fn services_that_are_wrapped_for_each_request_stay_apart_in_any_order() {
+    let redis = Redis::start().await;
+    let handle = async |node: &Node<u8, String>, field: &'static str| {
+        let (node, request) = (node.clone(), (7, String::new()));
+        let handler = tokio::spawn(async move {
+            let answer = |text: &str| std::future::ready(Ok::<_, String>(text.to_owned()));
+            match field {
+                "name" => node.layer(service_fn(move |_| answer("name"))).oneshot(request).await,
+                _ => node.layer(service_fn(move |_| answer("mail"))).oneshot(request).await,
+            }
+        });
+        assert_eq!(handler.await.unwrap().unwrap(), field);
+        redis.settled().await;
+    };
+    let [first, second] = [(); 2].map(|()| builder(&redis).build());
+    for field in ["name", "mail", "name"] {
+        handle(&first, field).await;
+    }
+    for field in ["mail", "name", "mail"] {
+        handle(&second, field).await;
+    }
+    assert_eq!(second.stats().origin_calls, 1, "only its first request is not shared");
 }

@@ -22,6 +22,7 @@ mod outages;
 mod pressure;
 mod protocols;
 mod relay;
+mod scale;
 mod servers;
 mod soak;
 
@@ -58,6 +59,7 @@ fn main() {
         outages::trials,
         pressure::trials,
         protocols::trials,
+        scale::trials,
         soak::trials,
     ];
     let trials: Vec<Trial> = modules.iter().flat_map(|trials| trials()).collect();

@@ -13,6 +13,8 @@ use crate::rig::ms;
 
 /// Holds the Redis URL, the origin's address, and the lease time and timeout in milliseconds.
 pub const SETTING: &str = "STAMPEDE_TEST_NODE";
+pub const SHARDS: &str = "STAMPEDE_TEST_SHARDS";
+pub const VERSION: &str = "STAMPEDE_TEST_VERSION";
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn serve(setting: &str) {
@@ -21,12 +23,14 @@ pub async fn serve(setting: &str) {
     };
     let tier = RedisTier::new(url, "test")
         .unwrap()
+        .shards(std::env::var(SHARDS).map_or(1, |it| it.parse().unwrap()))
         .lease_time(ms(lease.parse().unwrap()))
         .timeout(ms(timeout.parse().unwrap()));
     let guard = StampedeGuardLayer::http()
         .jitter(0.0)
         .early_refresh(0.0)
         .capacity(8 << 20)
+        .version(std::env::var(VERSION).unwrap_or_default())
         .shared_tier(tier)
         .build();
 

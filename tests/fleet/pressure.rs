@@ -20,6 +20,7 @@ crate::trials!(
     a_policy_that_would_evict_the_log_is_named,
     a_node_rejoins_under_steady_writes,
     a_page_that_is_written_faster_than_it_is_made_is_still_read,
+    a_voided_lease_serves_only_the_nodes_that_asked_before_the_purge,
     time_in_a_nodes_own_queue_is_no_outage,
     steady_purges_by_prefix_delay_no_other_miss,
     writes_to_uncached_urls_on_a_node_that_is_cut_off_empty_no_other,
@@ -135,7 +136,41 @@ async fn a_page_that_is_written_faster_than_it_is_made_is_still_read() {
     };
     let longest = join_all((0..300).map(read)).await.into_iter().max().unwrap();
     println!("the longest read of a page that is written 14 times a second took {longest:?}");
-    assert!(longest < secs(2));
+    assert!(longest < secs(1));
+}
+
+async fn a_voided_lease_serves_only_the_nodes_that_asked_before_the_purge() {
+    for purge in [Purge::Key(1), Purge::Tag(1)] {
+        let (redis, gate) = (Redis::start().await, tokio::sync::watch::Sender::new(0));
+        let opened = gate.subscribe();
+        let origin = Origin::new(move |call, _| {
+            let mut opened = opened.clone();
+            async move { Ok(opened.wait_for(|it| *it >= call).await.map(|_| format!("v{call}"))?) }
+        });
+        let [holder, early, late] = [(); 3].map(|()| node(Protocol::Keyed, &redis.url(), &origin));
+        let first = start(&holder.1, 1);
+        eventually("the call has begun", async || origin.calls() == 1).await;
+        let (waiter, lease) = (start(&early.1, 1), redis.leases().await.remove(0));
+        eventually("a node waits", async || redis.run(&format!("HEXISTS {lease} awaited")).await)
+            .await;
+        late.0.purge(purge).await;
+        let newcomer = start(&late.1, 1);
+        // A node's questions are answered in order, so the newcomer has asked once this is through.
+        late.0.purge(Purge::Tag(2)).await;
+        gate.send_replace(1);
+        assert_eq!(first.await.unwrap().unwrap(), "v1");
+        if let Purge::Key(_) = purge {
+            eventually("the waiter has the first call's answer", async || waiter.is_finished())
+                .await;
+        }
+        gate.send_replace(9);
+        assert_eq!(newcomer.await.unwrap().unwrap(), "v2");
+        for (_, guard) in [&holder, &early] {
+            eventually("the old value is gone", async || get(guard, 1).await.unwrap() == "v2")
+                .await;
+        }
+        assert_eq!(origin.calls(), 2);
+    }
 }
 
 async fn time_in_a_nodes_own_queue_is_no_outage() {

@@ -13,18 +13,20 @@ use crate::servers::Redis;
 
 pub struct Relay {
     pub url: String,
+    pub port: u16,
     is_cut: Arc<watch::Sender<bool>>,
 }
 
 impl Relay {
     pub async fn to(redis: &Redis, round_trip: Duration) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let url = format!("redis://{}", listener.local_addr().unwrap());
+        let own_port = listener.local_addr().unwrap().port();
+        let url = format!("redis://127.0.0.1:{own_port}");
         let (port, (is_cut, cuts)) = (redis.port, watch::channel(false));
         tokio::spawn(async move {
             while let Ok((near, _)) = listener.accept().await {
-                let (far, mut cuts) =
-                    (TcpStream::connect(("127.0.0.1", port)).await.unwrap(), cuts.clone());
+                let Ok(far) = TcpStream::connect(("127.0.0.1", port)).await else { continue };
+                let mut cuts = cuts.clone();
                 let [(from_near, to_near), (from_far, to_far)] = [near, far].map(|socket| {
                     socket.set_nodelay(true).unwrap();
                     socket.into_split()
@@ -39,7 +41,7 @@ impl Relay {
                 });
             }
         });
-        Self { url, is_cut: is_cut.into() }
+        Self { url, port: own_port, is_cut: is_cut.into() }
     }
 
     pub fn cut(&self, is_cut: bool) {

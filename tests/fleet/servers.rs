@@ -190,3 +190,54 @@ pub async fn cluster() -> Vec<Redis> {
     }
     nodes
 }
+
+/// Three primaries with equal runs of slots, as `redis-cli --cluster create` gives them.
+pub async fn even_cluster(configuration: impl Fn(u16) -> String) -> Vec<(Redis, u16)> {
+    let mut servers: Vec<(Redis, u16)> = Vec::new();
+    let (mut first_bus, usual) = (
+        None,
+        "cluster-enabled yes\ncluster-require-full-coverage no\ncluster-node-timeout 1000\nrepl-diskless-sync-delay 0",
+    );
+    for (epoch, slots) in ["0 5460", "5461 10922", "10923 16383"].into_iter().enumerate() {
+        let (bus, other_port) = (free_port(), free_port());
+        let server =
+            Redis::with(&format!("{usual}\ncluster-port {bus}\n{}", configuration(other_port)))
+                .await;
+        server.order(&format!("CLUSTER SET-CONFIG-EPOCH {}", epoch + 1)).await;
+        server.order(&format!("CLUSTER ADDSLOTSRANGE {slots}")).await;
+        let (port, bus) = *first_bus.get_or_insert((server.port, bus));
+        server.order(&format!("CLUSTER MEET 127.0.0.1 {port} {bus}")).await;
+        servers.push((server, other_port));
+    }
+    for (server, _) in &servers {
+        eventually("the cluster is whole", async || {
+            server.says("CLUSTER INFO", "cluster_slots_ok:16384").await
+                && server.says("CLUSTER INFO", "cluster_state:ok").await
+        })
+        .await;
+    }
+    servers
+}
+
+/// Adds a replica of `primary` to the cluster of `primaries`.
+pub async fn replica_of(primary: &Redis, primaries: &[(Redis, u16)]) -> Redis {
+    let bus = free_port();
+    let usual = "cluster-enabled yes\ncluster-require-full-coverage no\ncluster-node-timeout 1000";
+    let replica = Redis::with(&format!("{usual}\ncluster-port {bus}")).await;
+    primary.order(&format!("CLUSTER MEET 127.0.0.1 {} {bus}", replica.port)).await;
+    let id: String = primary.run("CLUSTER MYID").await;
+    eventually("the replica knows the cluster", async || {
+        replica.says("CLUSTER INFO", "cluster_slots_ok:16384").await
+    })
+    .await;
+    replica.order(&format!("CLUSTER REPLICATE {id}")).await;
+    eventually("the replica is in step", async || {
+        replica.says("INFO replication", "master_link_status:up").await
+    })
+    .await;
+    for (server, _) in primaries {
+        eventually("all know the replica", async || server.says("CLUSTER NODES", "slave").await)
+            .await;
+    }
+    replica
+}

@@ -2,7 +2,8 @@
 //!
 //! `SOAK_SECONDS=600 tests/run --test fleet soak` runs it at length.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
@@ -16,13 +17,18 @@ use futures_util::future::join_all;
 use http_body_util::BodyExt;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, interval, sleep, timeout};
 
 use crate::harness::{Node, Setting, linked};
+use crate::node::{SHARDS, VERSION};
+use crate::relay::Relay;
 use crate::rig::{ms, secs};
-use crate::servers::{Redis, eventually};
+use crate::servers::{Redis, even_cluster, eventually, replica_of};
 
-crate::trials!(a_soak_gives_no_wrong_or_old_answer_and_leaks_nothing);
+crate::trials!(
+    a_soak_gives_no_wrong_or_old_answer_and_leaks_nothing,
+    a_soak_on_a_distant_cluster_bears_writes_a_deploy_and_a_failover
+);
 
 const PAGES: usize = 8;
 const CLIENTS: u64 = 24;
@@ -68,25 +74,73 @@ async fn origin(State(site): State<Arc<Site>>, request: Request) -> Response {
 
 struct Soak {
     site: Arc<Site>,
-    nodes: [Node; 3],
-    /// For each node and page, the latest version after which that node has purged it.
-    purged: [[Cell<u64>; PAGES]; 3],
+    origin: String,
+    nodes: RefCell<Vec<Rc<Member>>>,
     answered: Cell<u64>,
     failed: Cell<u64>,
     oldest: Cell<Duration>,
 }
 
+struct Member {
+    node: Node,
+    /// For each page, the latest version after which this node has purged it.
+    purged: [Cell<u64>; PAGES],
+}
+
 impl Soak {
+    async fn start() -> Self {
+        let (versions, calls, nodes, answered, failed, oldest) = Default::default();
+        let site = Arc::new(Site { began: Instant::now(), versions, calls });
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap().to_string();
+        let app = Router::new().fallback(origin).with_state(site.clone());
+        tokio::spawn(axum::serve(listener, app).into_future());
+        Self { site, origin: address, nodes, answered, failed, oldest }
+    }
+
+    /// Starts a node. Once there are three, it replaces the oldest, which ends with its last request.
+    async fn deploy(&self, url: &str, environment: Vec<(&'static str, String)>) {
+        let node = Node::spawn(
+            url,
+            &self.origin,
+            Setting { timeout: 500, environment, ..Setting::default() },
+        );
+        linked(std::slice::from_ref(&node), true).await;
+        let mut nodes = self.nodes.borrow_mut();
+        nodes.insert(0, Rc::new(Member { node, purged: Default::default() }));
+        nodes.truncate(3);
+    }
+
+    fn member(&self, number: usize) -> Rc<Member> {
+        self.nodes.borrow()[number].clone()
+    }
+
+    async fn all_linked(&self) {
+        for number in 0..3 {
+            linked(std::slice::from_ref(&self.member(number).node), true).await;
+        }
+    }
+
+    fn report(&self) {
+        let (answered, failed, calls) =
+            (self.answered.get(), self.failed.get(), self.site.calls.load(SeqCst));
+        println!(
+            "{answered} answered, the oldest at {:?}; {failed} failed; {calls} calls",
+            self.oldest.get()
+        );
+        assert!(answered > 2 * failed, "too little got through to show anything");
+    }
+
     async fn read(&self, random: &mut StdRng) {
-        let (node, page) = (random.random_range(0..3), random.random_range(0..PAGES));
+        let (member, page) =
+            (self.member(random.random_range(0..3)), random.random_range(0..PAGES));
         let user = format!("user={}", random.random_range(0..4));
         let header = if random.random_bool(0.05) { "cookie" } else { "x-api-key" };
         // A crawler's keys never repeat, and in time fill the store.
         let query = if random.random_bool(0.1) { random.random::<u64>() } else { 0 };
-        let (asked, least) = (self.site.began.elapsed(), self.purged[node][page].get());
+        let (asked, least) = (self.site.began.elapsed(), member.purged[page].get());
         let answer = async {
-            let sent =
-                self.nodes[node].send_with("GET", &format!("/{page}?{query}"), (header, &user));
+            let sent = member.node.send_with("GET", &format!("/{page}?{query}"), (header, &user));
             let response = sent.await.unwrap().filter(|response| response.status() == 200)?;
             Some(response.into_body().collect().await.ok()?.to_bytes())
         };
@@ -108,16 +162,16 @@ impl Soak {
 
     async fn write(&self, random: &mut StdRng) {
         // The last page is left to grow old.
-        let (node, page) = (random.random_range(0..3), random.random_range(0..PAGES - 1));
+        let (member, page) =
+            (self.member(random.random_range(0..3)), random.random_range(0..PAGES - 1));
         let version = self.site.versions[page].fetch_add(1, SeqCst) + 1;
         let purges =
             [format!("path=/{page}"), format!("tag=page{page}"), format!("prefix=/{page}")];
-        self.nodes[node].purge(&purges[random.random_range(0..3)]).await;
-        self.purged[node][page].set(version);
+        member.node.purge(&purges[random.random_range(0..3)]).await;
+        member.purged[page].set(version);
     }
 
-    async fn traffic(&self, redis: &mut Redis, round: u64) {
-        let until = Instant::now() + length() / 3;
+    async fn traffic(&self, round: u64, until: Instant) {
         let client = async |number| {
             let mut random = StdRng::seed_from_u64(round * CLIENTS + number);
             while Instant::now() < until {
@@ -129,7 +183,7 @@ impl Soak {
                 sleep(ms(if number == 0 { 200 } else { 5 })).await;
             }
         };
-        tokio::join!(join_all((0..CLIENTS).map(client)), plague(redis, round, until));
+        join_all((0..CLIENTS).map(client)).await;
     }
 
     /// The most tasks, open files and resident KiB of any node, once it has gone quiet.
@@ -137,7 +191,8 @@ impl Soak {
         let mut most = [0; 3];
         eventually("the nodes' tasks and connections end", async || {
             most = [0; 3];
-            for node in &self.nodes {
+            for number in 0..3 {
+                let node = &self.member(number).node;
                 for (most, figure) in most.iter_mut().zip(node.get("/_load").await.split(' ')) {
                     *most = figure.parse::<u64>().unwrap().max(*most);
                 }
@@ -173,31 +228,66 @@ async fn plague(redis: &mut Redis, mut fault: u64, until: Instant) {
 }
 
 async fn a_soak_gives_no_wrong_or_old_answer_and_leaks_nothing() {
-    let (versions, calls, purged, answered, failed, oldest) = Default::default();
-    let site = Arc::new(Site { began: Instant::now(), versions, calls });
-    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let address = listener.local_addr().unwrap().to_string();
-    let app = Router::new().fallback(origin).with_state(site.clone());
-    tokio::spawn(axum::serve(listener, app).into_future());
-
-    let mut redis = Redis::start().await;
-    let node =
-        |()| Node::spawn(&redis.url(), &address, Setting { timeout: 500, ..Setting::default() });
-    let soak = Soak { site, nodes: [(); 3].map(node), purged, answered, failed, oldest };
-    let mut loads = Vec::new();
+    let (soak, mut redis, mut loads) = (Soak::start().await, Redis::start().await, Vec::new());
+    for _ in 0..3 {
+        soak.deploy(&redis.url(), Vec::new()).await;
+    }
     for round in 0..3 {
-        soak.traffic(&mut redis, round).await;
-        linked(&soak.nodes, true).await;
+        let until = Instant::now() + length() / 3;
+        tokio::join!(soak.traffic(round, until), plague(&mut redis, round, until));
+        soak.all_linked().await;
         loads.push(soak.load().await);
     }
-    let (answered, failed, calls) =
-        (soak.answered.get(), soak.failed.get(), soak.site.calls.load(SeqCst));
-    println!(
-        "{answered} answered, the oldest at {:?}; {failed} failed; {calls} calls",
-        soak.oldest.get()
-    );
+    soak.report();
     println!("tasks, files and KiB after each third: {loads:?}");
-    assert!(answered > 2 * failed, "too little got through to show anything");
     // By no more than the store, which may still have been filling.
     assert!(loads[2][2] < loads[0][2] + (8 << 10), "memory grew");
+}
+
+async fn a_soak_on_a_distant_cluster_bears_writes_a_deploy_and_a_failover() {
+    let (soak, mut servers) = (Soak::start().await, even_cluster(|_| String::new()).await);
+    let (replica, mut relays) = (replica_of(&servers[2].0, &servers).await, Vec::new());
+    for server in servers.iter().map(|(server, _)| server).chain([&replica]) {
+        let relay = Relay::to(server, ms(4)).await;
+        server.order(&format!("CONFIG SET cluster-announce-port {}", relay.port)).await;
+        relays.push(relay);
+    }
+    for ((server, _), relay) in
+        servers.iter().flat_map(|it| relays.iter().map(move |relay| (it, relay)))
+    {
+        let address = format!(":{}@", relay.port);
+        eventually("redirects lead to the relays", async || {
+            server.says("CLUSTER NODES", &address).await
+        })
+        .await;
+    }
+    let deploy = async |version: &str| {
+        for _ in 0..3 {
+            soak.deploy(&relays[0].url, vec![(SHARDS, "3".into()), (VERSION, version.into())])
+                .await;
+            sleep(ms(500)).await;
+        }
+    };
+    deploy("1").await;
+
+    let (until, mut sent) = (Instant::now() + length(), 0);
+    let writes = async {
+        let mut ticks = interval(ms(1));
+        while ticks.tick().await < until {
+            sent += 1;
+            soak.member(sent % 3).node.start(&format!("/_purge?path=/other/{sent}"));
+        }
+    };
+    let events = async {
+        sleep(length() / 4).await;
+        servers[2].0.process.kill();
+        sleep(length() / 8).await;
+        deploy("2").await;
+    };
+    tokio::join!(soak.traffic(0, until), writes, events);
+    soak.all_linked().await;
+    soak.report();
+    println!("{sent} writes");
+    assert!(replica.says("ROLE", "master").await && !replica.records().await.is_empty());
+    assert_eq!(soak.member(0).node.purge("all=").await, "ok");
 }

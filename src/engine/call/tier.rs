@@ -62,7 +62,7 @@ impl<P: Protocol> CallGuard<P> {
         let mut errors_heard = None;
         loop {
             let question = Question { errors_heard, ..self.question(lifetimes) };
-            let asked = tier.ask(question, &context.protocol, &context.observer);
+            let asked = tier.ask(question, &context.observer);
             // Nobody hangs on another node's call either.
             let reply = timeout(context.settings.fill_timeout, asked).await;
             let was_late = reply.is_err();
@@ -104,6 +104,7 @@ impl<P: Protocol> CallGuard<P> {
         let (flight, to) = (&self.flight, &self.flight.to);
         let previous = self.previous.as_ref().map(|entry| (entry.version, entry.age()));
         Question {
+            protocol: &self.context.protocol,
             key: &flight.key().key,
             base_key: &to.base.key,
             labels: &to.labels,

@@ -1,5 +1,6 @@
 -- Names a record, grants the lease, or says that another node holds it. The node reads a record's
--- data itself, since Lua would copy and hash every byte.
+-- data itself, since Lua would copy and hash every byte. With no key but the log, it judges the
+-- record whose name and fields are ARGV[13] on.
 
 local RECORD, LEASE, NEWS = KEYS[2], KEYS[3], KEYS[4]
 local MOST_UNHEARD = 64
@@ -32,26 +33,24 @@ local function purged_since(stamp, tags)
   return math.max(hard, prefix_hard, floor) > stamp or stamp > head, math.max(soft, prefix_soft) > stamp
 end
 
---- The reply for what is at `key`, if that is to be given.
+--- The reply for a record with these fields, if it is to be given, and whether a purge has voided it.
 ---@param key string
+---@param fields string[] its version, stamp, time and tags
 ---@param after number
 ---@param oldest number
----@return table?
-local function offer(key, after, oldest)
-  local found = redis.pcall('HMGET', key, 'version', 'stamp', 'time', 'tags')
-  local version, stamp, written = tonumber(found[1]), tonumber(found[2]), tonumber(found[3])
-  if not (version and stamp and written and found[4] and redis.call('HEXISTS', key, 'data') == 1) then
-    return redis.call('DEL', key) == 1 and { 'foreign', {} } or nil
-  end
-  local age = math.max(time - written, 0)
+---@param is_awaited boolean? whether the node has waited for the lease after version `after`
+---@return table?, boolean?
+local function judge(key, fields, after, oldest, is_awaited)
+  local version, stamp, age = tonumber(fields[1]), tonumber(fields[2]), math.max(time - fields[3], 0)
   if version <= after or age >= oldest then
     return nil
   end
-  local void, outdated = purged_since(stamp, found[4])
-  if void then
-    redis.call('DEL', key)
-    return nil
-  elseif not outdated and stamp < head and #unheard == 0 then
+  local void, outdated = purged_since(stamp, fields[4])
+  -- A purge does not count against a node that asked before it. Only the tags of the first lease that
+  -- it waited for may have been purged earlier than that.
+  if void and (not is_awaited or version == after + 1 and math.max(floor, (last_purges(fields[4]))) > stamp) then
+    return nil, not is_awaited
+  elseif RECORD and not (void or outdated) and stamp < head and #unheard == 0 then
     -- No purge covers the record, so its stamp moves to the log's head. It then stays valid as old
     -- purges are dropped, and the next check is short.
     redis.call('HSET', key, 'stamp', digits(head))
@@ -59,8 +58,28 @@ local function offer(key, after, oldest)
   return { 'record', unheard, version, age, outdated and 1 or 0, key }
 end
 
+--- The reply for what is at `key`, if that is to be given. The other arguments are `judge`'s.
+---@param key string
+---@return table?
+local function offer(key, ...)
+  local found = redis.pcall('HMGET', key, 'version', 'stamp', 'time', 'tags')
+  local is_whole = tonumber(found[1]) and tonumber(found[2]) and tonumber(found[3]) and found[4]
+  if not (is_whole and redis.call('HEXISTS', key, 'data') == 1) then
+    return redis.call('DEL', key) == 1 and { 'foreign', {} } or nil
+  end
+  local reply, void = judge(key, found, ...)
+  if void then
+    redis.call('DEL', key)
+  end
+  return reply
+end
+
+if not RECORD then
+  return not preempt and judge(ARGV[13], { unpack(ARGV, 14) }, newer_than, younger_than) or { 'alone', {} }
+end
+
 if not preempt then
-  local reply = news_after and offer(NEWS, news_after, math.huge) or offer(RECORD, newer_than, younger_than)
+  local reply = news_after and offer(NEWS, news_after, math.huge, true) or offer(RECORD, newer_than, younger_than)
   -- News that is open is for every node, since the origin has asked for a pause.
   reply = reply or redis.pcall('HGET', NEWS, 'open') == '1' and offer(NEWS, newer_than, math.huge)
   if reply then
@@ -73,7 +92,8 @@ local version, stamp = tonumber(lease[1]), tonumber(lease[2])
 if version and stamp and not preempt then
   local void, outdated = purged_since(stamp, '')
   local left = redis.call('PTTL', LEASE)
-  if not (void or outdated or left < 0) then
+  -- A node that is waiting already can use the result of a lease that has been voided since.
+  if left >= 0 and (news_after and version > news_after or not (void or outdated)) then
     redis.call('HSET', LEASE, 'awaited', 1)
     return lease[3] and { 'alone', {} } or { 'held', unheard, version, left }
   end
@@ -83,8 +103,8 @@ version = math.max(time, (version or 0) + 1)
 redis.call('DEL', LEASE)
 redis.call('HSET', LEASE, 'token', token, 'version', digits(version), 'stamp', digits(head))
 redis.call('PEXPIRE', LEASE, lease_time)
--- Those who waited for a lease that is void ask again.
+-- The waiters of a void lease take the first result, its own or this one's.
 if lease[4] then
-  redis.call('PUBLISH', channel, wake)
+  redis.call('HSET', LEASE, 'awaited', 1)
 end
-return { 'lease', {}, version }
+return { 'lease', {}, version, head }

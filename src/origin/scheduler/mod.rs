@@ -1,5 +1,7 @@
 //! Hands out permits within each lane's limit and a budget's caps, and queues the calls over them.
 
+mod slot;
+
 use std::collections::HashMap;
 use std::hash::BuildHasherDefault;
 use std::sync::Arc;
@@ -8,13 +10,13 @@ use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
 use tokio::sync::{Notify, oneshot};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 
+pub(super) use self::slot::Slot;
+use super::Quota;
 use super::lane::{Allowed, Lane, Route};
-use super::limit::{Ending, Limit};
+use super::limit::Limit;
 use super::queue::CallId;
-use super::sample::SampleId;
-use super::{Quota, QuotaPermit, Turn};
 use crate::sync::atomic::AtomicBool;
 use crate::sync::{Mutex, MutexGuard, lock};
 
@@ -66,7 +68,6 @@ struct State {
     running: usize,
     /// The calls among `running` that have yet to get their turn from the fleet.
     unconfirmed: usize,
-    last_confirmed: Option<Instant>,
     /// Each call moves this moment on by one `per_second` interval. The next call may start `SLACK`
     /// before it.
     paid_until: Option<Instant>,
@@ -149,7 +150,7 @@ impl Scheduler {
             {
                 let state = lock(&self.state);
                 let is_wanted = |id: &LaneId| was_refused || !state.lanes[id].queue.is_empty();
-                let is_capped = self.caps.max_concurrent.is_some_and(|max| state.running >= max);
+                let is_capped = self.is_capped(&state);
                 if (is_capped && (was_refused || state.closed.iter().any(is_wanted)))
                     || (state.closed.contains(&id) && state.lanes[&id].is_full() && is_wanted(&id))
                 {
@@ -214,45 +215,25 @@ impl Scheduler {
     fn time_to_slot(&self, state: &State, now: Instant) -> Duration {
         // Few calls wait for the fleet at once, so that the rest keep their order in the queue here.
         let most_unconfirmed = self.caps.per_second.map_or(16, |rate| 1 + rate as usize / 50);
-        if state.running >= self.most_running() || state.unconfirmed >= most_unconfirmed {
+        if self.is_capped(state) || state.unconfirmed >= most_unconfirmed {
             return Duration::MAX;
         }
         state.paid_until.map_or(Duration::ZERO, |until| until.duration_since(now + SLACK))
     }
 
-    fn most_running(&self) -> usize {
-        self.caps.max_concurrent.map_or(usize::MAX, |max| (max / self.divisor()).max(1))
-    }
-
-    fn interval(&self) -> Option<Duration> {
-        Some(self.caps.interval()?.saturating_mul(self.divisor() as u32))
-    }
-
-    fn divisor(&self) -> usize {
-        self.quota.as_ref().map_or(1, |quota| quota.divisor())
+    fn is_capped(&self, state: &State) -> bool {
+        self.caps.max_concurrent.is_some_and(|max| state.running >= max)
     }
 
     fn grant(self: &Arc<Self>, state: &mut State, id: LaneId, now: Instant) -> Slot {
         state.running += 1;
         state.unconfirmed += usize::from(self.quota.is_some());
-        if let Some(interval) = self.interval() {
+        if let Some(interval) = self.caps.interval() {
             state.paid_until = state.paid_until.max(Some(now)).map(|from| from + interval);
         }
         let sample = self.lane(state, id, now).begin(now);
         self.relist(state, id);
-        Slot {
-            scheduler: self.clone(),
-            lane: id,
-            sample,
-            began: now,
-            has_succeeded: None,
-            was_queued: false,
-            is_in_lane: true,
-            is_unconfirmed: self.quota.is_some(),
-            is_nested: false,
-            quota_permit: None,
-            is_wanted: false,
-        }
+        Slot::new(self.clone(), id, sample, now)
     }
 
     /// Gives the free slots to queued calls.
@@ -387,108 +368,6 @@ impl State {
             let wanted = lanes().filter_map(|(id, lane)| Some((lane.queue.most_wanted()?, id)));
             wanted.min_by_key(|(call, _)| *call).map(|((_, call), id)| (id, call))
         })
-    }
-}
-
-/// One running call's share of its lane and of the caps.
-pub(super) struct Slot {
-    scheduler: Arc<Scheduler>,
-    lane: LaneId,
-    sample: Option<SampleId>,
-    began: Instant,
-    /// It is `None` until its call has an answer.
-    has_succeeded: Option<bool>,
-    was_queued: bool,
-    is_in_lane: bool,
-    is_unconfirmed: bool,
-    is_nested: bool,
-    quota_permit: Option<QuotaPermit>,
-    /// Whether its call has ended with a caller still there.
-    is_wanted: bool,
-}
-
-impl Slot {
-    pub fn conclude(&mut self, has_succeeded: bool, is_wanted: bool) {
-        (self.has_succeeded, self.is_wanted) = (Some(has_succeeded), is_wanted);
-    }
-
-    pub fn is_unconfirmed(&self) -> bool {
-        self.is_unconfirmed
-    }
-
-    /// Waits for the call's turn under the fleet's caps, and returns whether it came in time.
-    pub async fn confirm(&mut self) -> bool {
-        let Some(quota) = &self.scheduler.quota else { return true };
-        let (scheduler, asked) = (&self.scheduler, Instant::now());
-        let is_unknown = match quota.take(scheduler.caps, self.is_nested).await {
-            Turn::Granted(permit) => {
-                self.quota_permit = Some(permit);
-                false
-            }
-            Turn::TooLate => return false,
-            Turn::Unknown => !self.is_nested,
-        };
-        // The fleet may have gone after this node let more calls go than its share allows.
-        while asked.elapsed() <= scheduler.caps.max_wait || !is_unknown {
-            {
-                let (mut state, now) = (lock(&scheduler.state), Instant::now());
-                let due = state
-                    .last_confirmed
-                    .zip(scheduler.interval())
-                    .map(|(last, interval)| last + interval);
-                if !is_unknown
-                    || (state.running - state.unconfirmed < scheduler.most_running()
-                        && due <= Some(now + SLACK))
-                {
-                    (self.began, self.is_unconfirmed) = (now, false);
-                    state.unconfirmed -= 1;
-                    state.last_confirmed = due.filter(|_| is_unknown).max(Some(now - SLACK));
-                    drop(scheduler.hand_out(state, now));
-                    scheduler.changed.notify_waiters();
-                    return true;
-                }
-            }
-            sleep(SLACK / 2).await;
-        }
-        false
-    }
-
-    pub fn is_capped(&self) -> bool {
-        self.scheduler.caps.max_concurrent.is_some()
-    }
-
-    /// Gives up the call's place in its lane, and if it `has_ended`, that under the caps too.
-    pub fn release(&mut self, has_ended: bool) {
-        let (scheduler, now) = (&self.scheduler, Instant::now());
-        let mut state = lock(&scheduler.state);
-        state.running -= usize::from(has_ended);
-        state.unconfirmed -= usize::from(std::mem::take(&mut self.is_unconfirmed));
-        if std::mem::take(&mut self.is_in_lane) {
-            let ran = now - self.began;
-            let ending = match self.has_succeeded {
-                Some(true) => Ending::Succeeded(ran),
-                Some(false) => Ending::Failed(ran),
-                None => Ending::Dropped(ran),
-            };
-            let lane = scheduler.lane(&mut state, self.lane, now);
-            lane.end(self.sample, ending, now);
-            if self.was_queued {
-                lane.queue.note_end(self.is_wanted);
-            }
-            scheduler.relist(&mut state, self.lane);
-        }
-        let state = scheduler.hand_out(state, now);
-        // Only the dispatcher knows when the pace allows the next call.
-        if scheduler.caps.per_second.is_some() && state.dispatcher.is_some() {
-            drop(state);
-            scheduler.changed.notify_waiters();
-        }
-    }
-}
-
-impl Drop for Slot {
-    fn drop(&mut self) {
-        self.release(true);
     }
 }
 
