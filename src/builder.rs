@@ -37,7 +37,8 @@ pub struct Builder<T> {
 }
 
 /// Makes the tier's client, given the protocol with all its options, and the version.
-type JoinFleet<P> = Box<dyn FnOnce(&mut P, &str) -> TierClient<P> + Send + Sync>;
+type JoinFleet<P> =
+    Box<dyn FnOnce(&mut P, &str) -> Result<TierClient<P>, ConfigError> + Send + Sync>;
 
 /// What [`StampedeGuardLayer::derive`] builds: a layer over an existing store.
 pub struct Derived<P: Protocol> {
@@ -113,6 +114,15 @@ impl<T> Builder<T> {
     /// ```
     pub fn ttl(mut self, ttl: Duration) -> Self {
         self.lifetimes.ttl = Some(ttl);
+        self
+    }
+
+    /// How long an answer that says "there is no such thing" is kept: a 300, 404, 405, 410 or 414 that
+    /// states no lifetime, a `NOT_FOUND`, an expected error, or a key that a batch left out.
+    ///
+    /// By default, where there is a `ttl`, it is kept for a second at most once it is asked for twice.
+    pub fn negative_ttl(mut self, ttl: Duration) -> Self {
+        self.lifetimes.negative_ttl = Some(ttl);
         self
     }
 
@@ -303,7 +313,7 @@ impl<P: Protocol> Builder<P> {
     pub fn try_build(mut self) -> Result<StampedeGuardLayer<P>, ConfigError> {
         self.error.map_or(Ok(()), Err)?;
         let capacity = self.target.complete(self.capacity, &self.lifetimes)?;
-        let tier = self.tier.map(|join| join(&mut self.target, &self.version));
+        let tier = self.tier.map(|join| join(&mut self.target, &self.version)).transpose()?;
         let engine = Engine::new(self.target, capacity, self.settings, self.observer, tier);
         engine.start_publishing();
         let scope = engine.protocol.complete_scope(None);
@@ -319,8 +329,10 @@ impl<P: Portable> Builder<P> {
     /// For `keyed`, keys and responses go through serde. A response then loses the fields that serde
     /// skips, on the node that made it too.
     pub fn shared_tier(mut self, tier: impl SharedTier) -> Self {
-        self.tier =
-            Some(Box::new(|protocol, version| TierClient::new(Arc::new(tier), protocol, version)));
+        self.tier = Some(Box::new(|protocol, version| {
+            protocol.check_can_share()?;
+            Ok(TierClient::new(Arc::new(tier), protocol, version))
+        }));
         self
     }
 

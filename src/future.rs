@@ -44,7 +44,7 @@ pub trait Finish<Inner> {
 }
 
 /// Makes a call that serves one request, inline and within the budget.
-pub(crate) async fn call_alone<S: Service<R>, R, M>(
+async fn call_alone<S: Service<R>, R, M>(
     engine: &Engine<impl Protocol>,
     route: Route,
     count: Option<Count>,

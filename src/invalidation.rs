@@ -67,9 +67,9 @@ impl<P: Protocol> Invalidation<P> {
         self
     }
 
-    /// Also waits until every node that is linked to the shared tier has applied it, so that a read on
-    /// any of them sees the write. If one has not `within` this long after the tier did, the error
-    /// [is unconfirmed](InvalidateError::is_unconfirmed).
+    /// Also waits until every node that is linked to the shared tier has applied it, so that a read
+    /// on any of them sees the write, or if it is `soft`, starts a refresh. If one has not `within`
+    /// this long after the tier did, the error [is unconfirmed](InvalidateError::is_unconfirmed).
     ///
     /// ```
     /// # use {std::time::Duration, tower_stampede::*};

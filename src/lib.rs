@@ -15,9 +15,11 @@
 //!
 //! | to guard | start from | and read |
 //! |---|---|---|
-//! | an axum router, or any HTTP service or client | [`StampedeGuardLayer::http`] | [`manual::http`] |
+//! | an axum router, or any HTTP service | [`StampedeGuardLayer::http`] | [`manual::http`] |
+//! | reqwest, or any HTTP client | [`StampedeGuardLayer::http_client`] | [`manual::clients`] |
+//! | a query, or any other function | [`Cache`] | [`manual::cache`] |
 //! | a tonic server or client | [`StampedeGuardLayer::grpc`] | [`manual::grpc`] |
-//! | a database client, or any other service | [`StampedeGuardLayer::keyed`] | [`manual::keyed`] |
+//! | any other service | [`StampedeGuardLayer::keyed`] | [`manual::keyed`] |
 //!
 //! [`Builder`] has the options, and the [`manual`] says how they work together.
 //!
@@ -27,13 +29,17 @@
 //! - `axum` (default): knows axum's routes, peer addresses and bodies. Keep it on wherever the
 //!   guard is used with axum.
 //! - `grpc`: the guard for tonic.
+//! - `reqwest`: [`StampedeGuardLayer::reqwest`], for reqwest 0.13.
 //! - `redis`: [`Builder::redis`], for one call and one cache across a fleet.
 //! - `tier`: [`Builder::shared_tier`], for the same on a store of your own.
 //! - `metrics`: guards with a [name](Builder::name) export their [`Stats`] through the `metrics` crate.
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
 // The docs link to the items of every feature.
-#![cfg_attr(not(all(feature = "grpc", feature = "redis")), allow(rustdoc::broken_intra_doc_links))]
+#![cfg_attr(
+    not(all(feature = "grpc", feature = "redis", feature = "reqwest")),
+    allow(rustdoc::broken_intra_doc_links)
+)]
 
 mod builder;
 mod engine;
@@ -71,9 +77,9 @@ pub use self::future::ResponseFuture;
 #[cfg(feature = "grpc")]
 pub use self::grpc::{Grpc, GrpcMethod};
 #[cfg(feature = "http")]
-pub use self::http::{BodyKeyed, CacheStatus, GuardBody, Http, Share, Tags};
+pub use self::http::{BodyKeyed, CacheStatus, GuardBody, Http, HttpClient, Share, Tags};
 pub use self::invalidation::Invalidation;
-pub use self::keyed::{Error, Keyed};
+pub use self::keyed::{BatchLoader, Cache, CacheError, Error, Keyed};
 pub use self::layer::StampedeGuardLayer;
 pub use self::observe::{Reason, Refreshes, Stats, WarmOutcome};
 pub use self::origin::{CircuitBreaker, CircuitState, OriginBudget, OriginBudgetBuilder, Shed};
@@ -89,7 +95,9 @@ pub mod parts {
     #[cfg(feature = "grpc")]
     pub use crate::grpc::Unary;
     #[cfg(feature = "http")]
-    pub use crate::http::{Bodies, Bypass, Dialect, KeyOptions, Names, Plain, UrlOptions, Web};
+    pub use crate::http::{
+        Bodies, Bypass, Dialect, KeyOptions, Names, Outbound, Plain, UrlOptions, Web,
+    };
     pub use crate::keyed::WrapError;
     pub use crate::protocol::Sealed;
     pub use crate::warm::Insert;

@@ -1,8 +1,10 @@
 //! Compiles and runs the code in the README and the manual.
 
-#[cfg(all(doctest, feature = "grpc", feature = "metrics", feature = "redis"))]
+#[cfg(all(doctest, feature = "grpc", feature = "metrics", feature = "redis", feature = "reqwest"))]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/behaviour.md")]
+#[doc = include_str!("../docs/cache.md")]
+#[doc = include_str!("../docs/clients.md")]
 #[doc = include_str!("../docs/cold-start.md")]
 #[doc = include_str!("../docs/fleet.md")]
 #[doc = include_str!("../docs/grpc.md")]
@@ -31,9 +33,9 @@ fn every_link_between_pages_works_on_docs_rs() {
 }
 
 /// Makes a run without every feature say what it leaves out.
-#[cfg(not(all(feature = "grpc", feature = "metrics", feature = "redis")))]
+#[cfg(not(all(feature = "grpc", feature = "metrics", feature = "redis", feature = "reqwest")))]
 #[test]
-#[ignore = "gRPC, Redis, metrics and the manual need `--all-features`; `tests/run` runs them all"]
+#[ignore = "gRPC, Redis, reqwest, metrics and the manual need `--all-features`; `tests/run` runs them all"]
 fn the_optional_features() {
-    panic!("turn on the features `grpc`, `metrics` and `redis`");
+    panic!("turn on the features `grpc`, `metrics`, `redis` and `reqwest`");
 }

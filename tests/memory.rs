@@ -160,6 +160,16 @@ fn a_keyed_hit_allocates_nothing() {
 }
 
 #[test]
+fn a_hit_by_a_borrowed_key_allocates_nothing() {
+    let cache = tower_stampede::Cache::<String, u64>::builder().ttl(secs(60)).build();
+    run(async {
+        let get = || cache.get_with("ann", async || Ok::<u64, Infallible>(7));
+        get().await.unwrap();
+        assert_eq!(measure(|| assert_eq!(get().now_or_never(), Some(Ok(7)))).count_total, 0);
+    });
+}
+
+#[test]
 fn a_busy_stale_entry_allocates_only_to_ask_for_a_refresh() {
     let builder = StampedeGuardLayer::keyed(|key: &u64| Some(*key)).ttl(secs(60)).max_background(0);
     let mut service = builder.build().layer(service_fn(async |key| Ok::<u64, Infallible>(key)));

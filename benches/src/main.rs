@@ -8,6 +8,7 @@
 //! picks contenders.
 
 mod budget;
+mod cache;
 mod fleet;
 mod grpc;
 mod harness;
@@ -41,6 +42,7 @@ fn run(filter: &str) {
         http::races(),
         grpc::races(),
         keyed::races(),
+        cache::races(),
         budget::races(),
         purges::races(),
         fleet::races(),

@@ -33,6 +33,16 @@ pub(crate) struct Settings {
     pub carry: Option<Carry>,
 }
 
+impl Settings {
+    /// A call's task, with the context of the code that starts it.
+    pub fn carried(&self, task: BoxFuture<'static, ()>) -> BoxFuture<'static, ()> {
+        match &self.carry {
+            Some(carry) => carry(task),
+            None => task,
+        }
+    }
+}
+
 impl Default for Settings {
     fn default() -> Self {
         let (backoff, seed, carry, replica_lag) = Default::default();
@@ -94,6 +104,11 @@ impl<P: Protocol> Context<P> {
     /// An empty charge on the memory budget, for a buffer.
     pub fn charge(&self) -> Charge {
         Charge::new(&self.store.memory)
+    }
+
+    #[cfg(feature = "grpc")]
+    pub fn has_tier(&self) -> bool {
+        self.tier.is_some()
     }
 
     /// The time by the shared tier's clock, if there is one.

@@ -46,6 +46,11 @@ pub(crate) trait Miss<P: Protocol>: Sync {
         false
     }
 
+    /// Whether its call is to be part of a batch, which holds one permit for all its keys.
+    fn is_batched(&self) -> bool {
+        false
+    }
+
     /// Whether a response to this request may be stored.
     fn may_store(&self) -> bool {
         true

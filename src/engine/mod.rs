@@ -28,11 +28,12 @@ use std::ops::Deref;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use equivalent::Equivalent;
 use futures_util::future::OptionFuture;
 use tokio::time::Instant;
 
 use self::call::CallStack;
-pub(crate) use self::call::{Call, Fill};
+pub(crate) use self::call::{BatchMember, BatchTrace, Call, Fill, call_for_batch};
 use self::context::Handle;
 pub(crate) use self::context::{Context, Settings};
 pub(crate) use self::entry::Entry;
@@ -87,16 +88,13 @@ impl<P: Protocol> Engine<P> {
     /// Replays an entry for which this request need start no refresh, given how long it has been
     /// stored. `narrow` turns `key` into the key of its variant.
     #[inline]
-    pub fn hit<Q: Hash + Eq + ?Sized, K: Borrow<Q>, T>(
+    pub fn hit<Q: Hash + Equivalent<P::Key> + ?Sized, K: Borrow<Q>, T>(
         &self,
         key: &mut K,
         narrow: impl FnOnce(&mut K, &P::VariantRule),
         accepts: impl FnOnce(&P::Value, Duration) -> bool,
         replay: impl FnOnce(&P::Value, Duration, Source) -> T,
-    ) -> Option<T>
-    where
-        P::Key: Borrow<Q>,
-    {
+    ) -> Option<T> {
         // The clock is read before the lookup, since reading it waits for all earlier memory loads.
         let now = Instant::now();
         self.find(key, narrow, |hash, entry| {
@@ -120,40 +118,51 @@ impl<P: Protocol> Engine<P> {
     }
 
     /// Whether the key has an entry that can still be served, and whose value passes `test`.
-    pub fn has_entry<Q: Hash + Eq + ?Sized, K: Borrow<Q>>(
+    pub fn has_entry<Q: Hash + Equivalent<P::Key> + ?Sized, K: Borrow<Q>>(
         &self,
         key: &mut K,
         narrow: impl FnOnce(&mut K, &P::VariantRule),
         test: impl FnOnce(&P::Value) -> bool,
-    ) -> bool
-    where
-        P::Key: Borrow<Q>,
-    {
+    ) -> bool {
         self.find(key, narrow, |_, entry| {
             (test(&entry.value) && entry.stage(entry.age()) != Stage::Expired).then_some(())
         })
         .is_some()
     }
 
+    /// Reads the value of a key with no variants, given whether a request would be served it at once.
+    pub fn peek<Q: Hash + Equivalent<P::Key> + ?Sized, T>(
+        &self,
+        mut key: &Q,
+        read: impl FnOnce(&P::Value, bool) -> Option<T>,
+    ) -> Option<T> {
+        self.find::<Q, _, _>(
+            &mut key,
+            |_, _| {},
+            |hash, entry| {
+                self.source.note_read(hash, || &*entry.labels);
+                read(&entry.value, matches!(entry.stage(entry.age()), Stage::Fresh | Stage::Stale))
+            },
+        )
+    }
+
+    pub fn hash_of(&self, key: &impl Hash) -> u64 {
+        self.store.hash(key)
+    }
+
     /// Whether the key has an entry or a marker.
-    pub fn knows<Q: Hash + Eq + ?Sized>(&self, key: &Q) -> bool
-    where
-        P::Key: Borrow<Q>,
-    {
+    pub fn knows<Q: Hash + Equivalent<P::Key> + ?Sized>(&self, key: &Q) -> bool {
         let hash = self.store.hash(key);
         self.store.read(hash, |shard| shard.get(hash, key).is_some())
     }
 
     #[inline]
-    fn find<Q: Hash + Eq + ?Sized, K: Borrow<Q>, T>(
+    fn find<Q: Hash + Equivalent<P::Key> + ?Sized, K: Borrow<Q>, T>(
         &self,
         key: &mut K,
         narrow: impl FnOnce(&mut K, &P::VariantRule),
         read: impl FnOnce(u64, &Entry<P>) -> Option<T>,
-    ) -> Option<T>
-    where
-        P::Key: Borrow<Q>,
-    {
+    ) -> Option<T> {
         let hash = self.store.hash((*key).borrow());
         self.store.read(hash, |shard| {
             let mut item = shard.get::<Q>(hash, (*key).borrow())?;

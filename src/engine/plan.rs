@@ -219,9 +219,9 @@ impl<'a, P: Protocol, M: Miss<P>> Visit<'a, P, M> {
                 };
                 // The refresh is left out if `max_background` or the origin has no room for it.
                 let refresh = needs_call.then(|| {
-                    let background = context.background.try_enter()?;
-                    // With a tier, a refresh takes its permit only once it has the lease.
-                    let permit = if context.tier.is_some() {
+                    let background = context.background.try_enter_as(self.miss.is_batched())?;
+                    // With a tier, a refresh takes its permit only once it has the lease. A batch takes its own.
+                    let permit = if context.tier.is_some() || self.miss.is_batched() {
                         None
                     } else {
                         let route = flight
@@ -230,7 +230,7 @@ impl<'a, P: Protocol, M: Miss<P>> Visit<'a, P, M> {
                         Some(context.settings.gate.try_enter(route, hash)?)
                     };
                     let mut guard = claim(shard)?;
-                    permit.into_iter().for_each(|permit| guard.start(permit));
+                    permit.into_iter().for_each(|permit| guard.start(Some(permit)));
                     Some((guard, Purpose::Refresh(cause, background)))
                 });
                 let refresh = refresh.flatten();
@@ -316,7 +316,14 @@ impl<'a, P: Protocol, M: Miss<P>> Visit<'a, P, M> {
     fn claim(&self, shard: &mut Shard<P>, flight: Arc<Flight<P>>) -> CallGuard<P> {
         self.announce(&flight);
         let sequence = shard.next_sequence();
-        CallGuard::claim(self.context.clone(), shard, flight, self.item_in(shard), sequence)
+        CallGuard::claim(
+            self.context.clone(),
+            shard,
+            flight,
+            self.item_in(shard),
+            sequence,
+            self.miss.is_batched(),
+        )
     }
 
     pub fn wait_in(&self, flight: Arc<Flight<P>>) -> WaiterGuard<'a, P> {

@@ -77,6 +77,7 @@ impl<'a, P: Protocol, M: Miss<P>> Visit<'a, P, M> {
                     break Served::Failed(failure);
                 }
                 Plan::WaitForCalls(flights) => {
+                    fill.begin_waiting();
                     self.is_impatient = Box::pin(self.wait_for_one_of(flights)).await.is_err();
                     continue;
                 }
@@ -88,7 +89,10 @@ impl<'a, P: Protocol, M: Miss<P>> Visit<'a, P, M> {
                     break Served::Shared(found);
                 }
                 Plan::GoAlone(why) => break Served::Alone(why, fill),
-                Plan::Wait(waiter) => (waiter.flight.clone(), Part::Waiter(waiter, fill), None),
+                Plan::Wait(waiter) => {
+                    fill.begin_waiting();
+                    (waiter.flight.clone(), Part::Waiter(waiter, fill), None)
+                }
                 Plan::Lead(guard) => {
                     let (flight, (part, task)) =
                         (guard.flight.clone(), self.lead(guard, fill, lifetimes));

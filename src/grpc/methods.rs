@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 
 use crate::ConfigError;
 use crate::freshness::Lifetimes;
+use crate::label::Label;
 
 /// How many unguarded calls are compared with the guarded names.
 const WATCHED_CALLS: usize = 10_000;
@@ -99,6 +100,8 @@ pub(super) struct Described {
 #[derive(Default)]
 pub(super) struct Methods {
     guarded: BTreeMap<MethodName, Method>,
+    /// The methods that write, each as the user spelt it and with the tags that it invalidates.
+    writes: BTreeMap<MethodName, (String, Vec<Label>)>,
     pub described: Option<Vec<Described>>,
     unguarded_calls: AtomicUsize,
 }
@@ -158,6 +161,18 @@ impl Methods {
         Ok(())
     }
 
+    pub fn add_write(&mut self, spelling: &str, tags: Vec<Label>) -> Result<(), String> {
+        let write = self.writes.entry(MethodName::parse(spelling)?);
+        write.or_insert((spelling.to_owned(), Vec::new())).1.extend(tags);
+        Ok(())
+    }
+
+    /// The tags that a call to `path` invalidates.
+    pub fn tags_written_at(&self, path: &str) -> Vec<Label> {
+        let write = MethodName::of_path(path).and_then(|name| self.writes.get(&name));
+        write.map(|(_, tags)| tags.clone()).unwrap_or_default()
+    }
+
     pub fn complete(&mut self, lifetimes: &Lifetimes) -> Result<(), ConfigError> {
         if self.guarded.is_empty() {
             let problem =
@@ -165,13 +180,17 @@ impl Methods {
             return Err(ConfigError::new("grpc", problem));
         }
         let described = self.described.take();
+        for (name, (spelling, _)) in &self.writes {
+            let problem = match &described {
+                _ if self.guarded.contains_key(name) => "is guarded, so it must not write",
+                Some(all) if find(all, name).is_none() => "is not in the descriptors",
+                _ => continue,
+            };
+            return Err(ConfigError::new("invalidates", format_args!("{spelling:?} {problem}")));
+        }
         for (name, method) in &mut self.guarded {
             if let Some(described) = &described {
-                method.check(
-                    described
-                        .iter()
-                        .find(|it| MethodName::of_path(&it.path).as_ref() == Some(name)),
-                )?;
+                method.check(find(described, name))?;
             }
             for adjust in method.adjustments.drain(..) {
                 method.lifetimes = Some(adjust(method.lifetimes.unwrap_or(*lifetimes))?);
@@ -193,6 +212,10 @@ impl Method {
         };
         Err(ConfigError::new("grpc", format_args!("{:?} {problem}", self.spelling)))
     }
+}
+
+fn find<'a>(described: &'a [Described], name: &MethodName) -> Option<&'a Described> {
+    described.iter().find(|it| MethodName::of_path(&it.path).as_ref() == Some(name))
 }
 
 /// Every method in an encoded `FileDescriptorSet`.

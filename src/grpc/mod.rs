@@ -5,8 +5,10 @@ mod methods;
 mod options;
 mod service;
 mod wire;
+mod writes;
 
 use std::fmt;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -29,6 +31,9 @@ use crate::layer::Guard;
 use crate::protocol::Sealed;
 use crate::{ConfigError, InvalidateError, Invalidation, Reason, Shed, StampedeGuardLayer};
 
+const UNSHARED_CHANNELS: &str = "each channel has entries of its own, so a fleet would share none; if all lead to \
+                                 the same backend, add `one_backend()`";
+
 /// The protocol of [`StampedeGuardLayer::grpc`].
 pub type Grpc = Http<Unary>;
 
@@ -37,6 +42,8 @@ pub type Grpc = Http<Unary>;
 pub struct Unary {
     methods: Methods,
     has_one_backend: bool,
+    is_client: bool,
+    has_warned_of_backend: AtomicBool,
 }
 
 impl fmt::Debug for Unary {
@@ -64,6 +71,11 @@ impl Dialect for Unary {
 
     fn complete(&mut self, lifetimes: &Lifetimes) -> Result<(), ConfigError> {
         self.methods.complete(lifetimes)
+    }
+
+    fn check_can_share(&self) -> Result<(), ConfigError> {
+        let can_share = self.has_one_backend || !self.is_client;
+        can_share.then_some(()).ok_or_else(|| ConfigError::new("redis", UNSHARED_CHANNELS))
     }
 
     fn labels(&self, _: &KeyRules, request: &request::Parts, content: &[u8]) -> Vec<Label> {

@@ -2,6 +2,8 @@
 
 use super::methods::{Adjustment, describe};
 use super::{Grpc, Unary};
+use crate::http::Names;
+use crate::label::Label;
 use crate::{Builder, StampedeGuardLayer};
 
 /// What [`Builder::method`] builds: the lifetimes of one method.
@@ -28,6 +30,14 @@ impl StampedeGuardLayer<Grpc> {
         methods
             .into_iter()
             .fold(builder, |builder, method| builder.add("grpc", method.as_ref(), None))
+    }
+
+    /// As [`grpc`](Self::grpc), for channels alone. Then `build` can refuse a shared tier that would share
+    /// nothing for lack of [`one_backend`](Builder::one_backend).
+    pub fn grpc_client(methods: impl IntoIterator<Item: AsRef<str>>) -> Builder<Grpc> {
+        let mut builder = Self::grpc(methods);
+        builder.target.dialect.is_client = true;
+        builder
     }
 
     /// Starts a guard for the unary methods that an encoded `FileDescriptorSet` marks with
@@ -67,6 +77,23 @@ impl Builder<Grpc> {
             builder.error.map_or(Ok(builder.lifetimes), Err)
         });
         self.add("method", method.as_ref(), Some(adjust))
+    }
+
+    /// Has each call of a method that writes invalidate one tag or a list, before its response is returned.
+    /// A call that is refused, as with `PERMISSION_DENIED`, invalidates nothing.
+    ///
+    /// ```
+    /// # use tower_stampede::StampedeGuardLayer;
+    /// let guard = StampedeGuardLayer::grpc(["/shop.Catalog/GetProduct"])
+    ///     .invalidates("/shop.Catalog/SetPrice", ["products", "prices"])
+    ///     .build();
+    /// ```
+    pub fn invalidates<F>(mut self, method: impl AsRef<str>, tags: impl Names<F>) -> Self {
+        let tags = tags.into_names().iter().map(|tag| Label::tag(tag)).collect();
+        if let Err(problem) = self.target.dialect.methods.add_write(method.as_ref(), tags) {
+            self.reject("invalidates", problem);
+        }
+        self
     }
 
     /// Makes `build` refuse a named method that an encoded `FileDescriptorSet` lacks, or shows to

@@ -1,6 +1,7 @@
 //! The service of a gRPC guard.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
@@ -14,7 +15,8 @@ use tonic::server::NamedService;
 use tower::BoxError;
 use tower_service::Service;
 
-use super::{Grpc, Unary, is_from_generated_client, wire};
+use super::writes::Write;
+use super::{Grpc, UNSHARED_CHANNELS, Unary, is_from_generated_client, wire};
 use crate::freshness::Lifetimes;
 use crate::http::bypass::Bypass;
 use crate::http::content::{ReadsContent, WithContent};
@@ -104,16 +106,28 @@ fn admit(
     let protocol = &guard.engine.protocol;
     let is_call = request.method == Method::POST && wire::is_grpc(&request.headers);
     let method = is_call.then(|| protocol.dialect.methods.called_at(request.uri.path()));
-    let lifetimes =
-        method.flatten().ok_or(Some(Bypass::UNTOUCHED))?.lifetimes.unwrap_or(guard.lifetimes);
+    let Some(Some(method)) = method else {
+        let tags = protocol.dialect.methods.tags_written_at(request.uri.path());
+        let write = is_call.then(|| Box::new(Write { engine: guard.engine.clone(), tags }) as _);
+        return Err(Some(Bypass::untouched(write)));
+    };
+    let lifetimes = method.lifetimes.unwrap_or(guard.lifetimes);
     match guard.nested(request, &lifetimes) {
         Some(Nested::LetThrough(note)) => return Err(Some(Bypass::let_through(note))),
         Some(Nested::TurnBack) => return Err(None),
         None => {}
     }
     // A channel sets the host itself, later, so a client's request does not say where it goes.
-    let is_client = is_from_generated_client(request) || Target::of(request).host.is_empty();
+    let is_client = protocol.dialect.is_client
+        || is_from_generated_client(request)
+        || Target::of(request).host.is_empty();
     let backend = if is_client && !protocol.dialect.has_one_backend { service } else { 0 };
+    if backend != 0
+        && guard.engine.has_tier()
+        && !protocol.dialect.has_warned_of_backend.swap(true, Relaxed)
+    {
+        tracing::warn!("a gRPC client's guard has a shared tier, but {UNSHARED_CHANNELS}");
+    }
     let admitted = WithContent::admit(guard, request, backend);
     Ok((admitted.map_err(|reason| Some(Unary::bypass(guard, reason, request)))?, lifetimes))
 }

@@ -4,12 +4,19 @@
 //! it always be replaced, since a link that works once may record who followed it. So a URL's first
 //! address is in the key, and the second causes the call that a stranger would make. Once a route has
 //! given a stranger a page, its other URLs skip the first step.
+//!
+//! A link may also send its visitor back to the page that it is on. So until a route has given anyone a
+//! page, that first step has the `Referer` of a click within the site too.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use http::request::Parts;
+use http::response;
 
+use super::dialect::Dialect;
+use super::request::{Audience, KeyedRequest};
+use super::response::Judgement;
 use crate::memory::Table;
 use crate::sync::{BiasedLock, Mutex, lock};
 
@@ -19,11 +26,19 @@ const MOST_REMEMBERED: usize = 8192;
 pub(super) struct Audiences {
     /// Whether any key has been warmed, so that requests should look for such an entry first.
     has_warmed: AtomicBool,
-    /// For each URL, the one address that has asked for it, or `None` if several have.
-    urls: Mutex<Table<Option<u64>>>,
-    /// The routes that have given a stranger a page.
-    open_routes: BiasedLock<Table<()>>,
+    urls: Mutex<Table<Askers>>,
+    /// The routes that have given a page, each with whether they have given one to a stranger.
+    routes: BiasedLock<Table<bool>>,
     hasher: ahash::RandomState,
+}
+
+/// Who has asked for a URL.
+#[derive(Clone, Copy, PartialEq)]
+enum Askers {
+    One(u64),
+    Several,
+    /// It has redirected a click, so each takes the first step until it answers otherwise.
+    Redirected,
 }
 
 impl Audiences {
@@ -34,7 +49,7 @@ impl Audiences {
         Self {
             has_warmed: false.into(),
             urls: Mutex::new(urls),
-            open_routes: BiasedLock::new(routes),
+            routes: BiasedLock::new(routes),
             hasher,
         }
     }
@@ -50,24 +65,51 @@ impl Audiences {
 
     /// Notes that `address` asks for `url`, and returns whether the handler is to see that address.
     pub fn is_only_address(&self, route: Option<&str>, url: [&[u8]; 2], address: &[u8]) -> bool {
-        if route.is_some_and(|route| self.is_open(route)) {
+        if route.is_some_and(|route| self.pages_of(route) == Some(true)) {
             return false;
         }
         let (url, address) = (self.hasher.hash_one(url), self.hasher.hash_one(address));
         let mut urls = lock(&self.urls);
-        let is_only = urls.get(url).is_none_or(|known| *known == Some(address));
-        remember(&mut urls, url, is_only.then_some(address));
-        is_only
+        let askers = match urls.get(url).copied() {
+            None => Askers::One(address),
+            Some(Askers::One(known)) if known != address => Askers::Several,
+            Some(askers) => askers,
+        };
+        remember(&mut urls, url, askers);
+        askers != Askers::Several
     }
 
-    pub fn open(&self, route: &str) {
-        if !self.is_open(route) {
-            self.open_routes.write(|routes| remember(routes, self.hasher.hash_one(route), ()));
+    /// Learns from the response to a shared call.
+    pub fn note_answer<D: Dialect>(
+        &self,
+        request: &KeyedRequest,
+        response: &response::Parts,
+        judgement: &Judgement,
+    ) {
+        let is_shareable = matches!(judgement, Judgement::Shareable(_));
+        let is_for_many = request.audience != Audience::OneAddress;
+        if request.has_own_referer || !(is_for_many || request.admitted.carriers.is_empty()) {
+            let (url, mut urls) = (self.hasher.hash_one(request.url()), lock(&self.urls));
+            if is_shareable || !response.status.is_redirection() {
+                (urls.get(url) == Some(&Askers::Redirected)).then(|| urls.remove(url));
+            } else if request.has_own_referer {
+                remember(&mut urls, url, Askers::Redirected);
+            }
+        }
+        if let Some(route) =
+            D::route(&request.head).filter(|_| is_shareable && D::is_success(response))
+            && self.pages_of(route) < Some(is_for_many)
+        {
+            self.routes.write(|routes| remember(routes, self.hasher.hash_one(route), is_for_many));
         }
     }
 
-    fn is_open(&self, route: &str) -> bool {
-        self.open_routes.read(|routes| routes.get(self.hasher.hash_one(route)).is_some())
+    pub fn has_given_page(&self, route: Option<&str>) -> bool {
+        route.is_some_and(|route| self.pages_of(route).is_some())
+    }
+
+    fn pages_of(&self, route: &str) -> Option<bool> {
+        self.routes.read(|routes| routes.get(self.hasher.hash_one(route)).copied())
     }
 }
 

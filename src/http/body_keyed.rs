@@ -130,7 +130,9 @@ where
         if !protocol.dialect.is_keyed_by_body(&head)
             || self.guard.nested(&head, &self.guard.lifetimes).is_some()
         {
-            return self.call_by_head(
+            return self.guard.call_by_head(
+                &mut self.inner,
+                None,
                 Request::from_parts(head, GuardBody::inner(body)),
                 Some(GuardBody::default),
             );

@@ -1,25 +1,37 @@
 //! What is left to do when a request that went round the engine has its response.
 
 use std::fmt;
+use std::marker::PhantomData;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use http::header::CACHE_CONTROL;
 use http::request::Parts;
-use http::{HeaderValue, Response};
+use http::{HeaderMap, HeaderValue, Response, StatusCode};
 use http_body::Body;
 use tower::BoxError;
 
 use super::dialect::Dialect;
 use super::invalidate::Write;
 use super::nesting::InnerGuard;
-use super::response::is_endless;
+use super::response::{PrivateMarker, is_endless, service_error};
 use super::status::Reporting;
 use super::{CacheStatus, GuardBody, Http};
 use crate::future::Finish;
 use crate::layer::Guard;
 use crate::origin::BodyPermit;
-use crate::{Reason, Shed};
+use crate::{Error, Reason, Shed};
+
+/// A request in flight that may write.
+pub(crate) trait Invalidates: Send + Sync {
+    /// Invalidates what the response shows to have changed. If that is not done at once, the
+    /// future ends when it is, or when the fleet's part has been put off.
+    fn invalidate(
+        self: Box<Self>,
+        status: StatusCode,
+        response: &HeaderMap,
+    ) -> Option<BoxFuture<'static, ()>>;
+}
 
 /// What is left to do when an HTTP or gRPC request that went round the guard has its response.
 pub struct Bypass<D: Dialect> {
@@ -27,8 +39,10 @@ pub struct Bypass<D: Dialect> {
     status: Option<CacheStatus>,
     reporting: Reporting,
     note: Option<Box<InnerGuard>>,
-    write: Option<Box<Write<D>>>,
+    write: Option<Box<dyn Invalidates>>,
+    private_marker: Option<PrivateMarker>,
     pending_purge: Option<BoxFuture<'static, ()>>,
+    dialect: PhantomData<D>,
 }
 
 impl<D: Dialect> Bypass<D> {
@@ -39,12 +53,21 @@ impl<D: Dialect> Bypass<D> {
 
     /// For a request whose response is to be left as it is.
     #[cfg(feature = "grpc")]
-    pub(crate) const UNTOUCHED: Self =
-        Self::new(Some(CacheStatus::Bypassed(Reason::Method)), Reporting::SILENT);
+    pub(crate) fn untouched(write: Option<Box<dyn Invalidates>>) -> Self {
+        Self { write, ..Self::new(Some(CacheStatus::Bypassed(Reason::Method)), Reporting::SILENT) }
+    }
 
     #[inline]
     pub(super) const fn new(status: Option<CacheStatus>, reporting: Reporting) -> Self {
-        Self { status, reporting, note: None, write: None, pending_purge: None }
+        Self {
+            status,
+            reporting,
+            note: None,
+            write: None,
+            private_marker: None,
+            pending_purge: None,
+            dialect: PhantomData,
+        }
     }
 
     #[inline]
@@ -57,7 +80,8 @@ impl<D: Dialect> Bypass<D> {
     pub(crate) fn of_read(guard: &Guard<Http<D>>, reason: Reason, request: &Parts) -> Self {
         let rules = &guard.engine.protocol.rules;
         rules.advice.note_bypass(reason, request, &guard.scope);
-        Self::new(Some(CacheStatus::Bypassed(reason)), rules.reporting)
+        let private_marker = guard.scope.private_marker.clone();
+        Self { private_marker, ..Self::new(Some(CacheStatus::Bypassed(reason)), rules.reporting) }
     }
 
     /// For a request that writes if its method is unsafe.
@@ -71,7 +95,7 @@ impl<D: Dialect> Bypass<D> {
     }
 }
 
-impl<D: Dialect, B, E> Finish<Result<Response<B>, E>> for Bypass<D>
+impl<D: Dialect, B, E: 'static> Finish<Result<Response<B>, E>> for Bypass<D>
 where
     B: Body<Data = Bytes, Error: Into<BoxError>>,
 {
@@ -83,6 +107,7 @@ where
         if let Some(write) = self.write.take() {
             self.pending_purge = write.invalidate(response.status(), response.headers());
         }
+        self.private_marker.iter().for_each(|it| it.mark(response.headers_mut()));
         if let Some(note) = self.note.take() {
             if matches!(*note, InnerGuard::TakesOver) {
                 // The header keeps the response private even if a layer drops the extension.
@@ -111,7 +136,7 @@ where
     }
 
     fn shed(&mut self, shed: Shed) -> Self::Output {
-        Ok(refusal::<D, B>(shed, self.reporting))
+        refusal::<D, B, E>(shed, self.reporting)
     }
 
     #[inline]
@@ -120,11 +145,15 @@ where
     }
 }
 
-/// The response to a request that was shed.
-pub(super) fn refusal<D: Dialect, B>(shed: Shed, reporting: Reporting) -> Response<GuardBody<B>> {
+/// The answer to a request that was shed.
+pub(super) fn refusal<D: Dialect, B, E: 'static>(
+    shed: Shed,
+    reporting: Reporting,
+) -> Result<Response<GuardBody<B>>, E> {
+    service_error::<D, E>(|| Some(Error::shed(shed))).map_or(Ok(()), Err)?;
     let mut response = D::refuse(shed).map(|()| GuardBody::default());
     reporting.report(CacheStatus::from_shed(shed), &mut response);
-    response
+    Ok(response)
 }
 
 impl<D: Dialect> fmt::Debug for Bypass<D> {

@@ -13,6 +13,7 @@ use super::response::{Exchange, Failure, Judgement, Stored, Vary};
 use super::{Http, Share, Tags};
 use crate::freshness::{Expiry, Lifetime};
 use crate::tier::codec::{Portable, millis, pack};
+use crate::{ConfigError, Error};
 
 type Fields<'a> = Vec<(&'a str, &'a Raw)>;
 
@@ -28,6 +29,10 @@ impl<D: Dialect> Portable for Http<D> {
         Some(key)
     }
 
+    fn check_can_share(&self) -> Result<(), ConfigError> {
+        self.dialect.check_can_share()
+    }
+
     /// A derived layer's rules need no word here, since they are in its keys.
     fn join_fleet(&mut self) -> Vec<u8> {
         self.key_rules.describe()
@@ -38,10 +43,11 @@ impl<D: Dialect> Portable for Http<D> {
         let (mut head, ()) = Response::new(()).into_parts();
         (head.status, head.headers) = (stored.status, stored.content.headers.clone());
         stored.share.map(|share| head.extensions.insert(share));
-        let mut expiry = match self.rules.judge(&head, &Exchange::of_stored::<D>(&head)) {
-            Judgement::Shareable(sharing) => sharing.expiry,
-            _ => Expiry { lifetime: Lifetime::WaitersOnly, ..Expiry::default() },
-        };
+        let mut expiry =
+            match self.rules.judge(&head, &Exchange::of_stored::<D>(&head, stored.is_private)) {
+                Judgement::Shareable(sharing) => sharing.expiry,
+                _ => Expiry { lifetime: Lifetime::WaitersOnly, ..Expiry::default() },
+            };
         if D::conclude(stored) == Conclusion::NotFound {
             expiry.lifetime = Lifetime::Negative;
         }
@@ -73,14 +79,15 @@ impl<D: Dialect> Portable for Http<D> {
                 None
             },
         );
-        pack(&(packed, stored.is_for_anyone, stored.has_inner_lifetimes))
+        pack(&(packed, stored.is_for_anyone, stored.has_inner_lifetimes, stored.is_private))
     }
 
-    /// Version 1 has the first of the three parts alone.
-    fn decode_value(&self, bytes: &[u8], age: Duration) -> Option<(Stored, usize)> {
+    /// Version 1 has the first of the four parts alone.
+    fn decode_value(&self, _: &Arc<[u8]>, bytes: &[u8], age: Duration) -> Option<(Stored, usize)> {
         let unpacked = rmp_serde::from_slice(bytes)
-            .or_else(|_| rmp_serde::from_slice(bytes).map(|it| (it, false, false)));
-        let (packed, is_for_anyone, has_inner_lifetimes): (Packed, bool, bool) = unpacked.ok()?;
+            .or_else(|_| rmp_serde::from_slice(bytes).map(|it| (it, false, false, false)));
+        let (packed, is_for_anyone, has_inner_lifetimes, is_private): (Packed, bool, bool, bool) =
+            unpacked.ok()?;
         let (status, headers, body, trailers, age_when_stored, is_head_only, tags, lifetime) =
             packed;
         let age = Duration::from_millis(age_when_stored).saturating_add(age);
@@ -91,6 +98,7 @@ impl<D: Dialect> Portable for Http<D> {
             D::IS_DATED.then_some(age),
         );
         (stored.is_for_anyone, stored.has_inner_lifetimes) = (is_for_anyone, has_inner_lifetimes);
+        stored.is_private = is_private;
         stored.content.body = Bytes::copy_from_slice(body);
         if let Some(trailers) = trailers {
             stored.set_trailers(&header_map(trailers)?, &[]);
@@ -110,12 +118,19 @@ impl<D: Dialect> Portable for Http<D> {
         Vary::of(&HeaderMap::from_iter([(VARY, HeaderValue::from_bytes(bytes).ok()?)])).ok()?
     }
 
+    /// An error cannot travel, so it is sent as nothing.
     fn encode_failure(failure: &Failure) -> Vec<u8> {
+        if failure.error.is_some() {
+            return Vec::new();
+        }
         pack(&(failure.summary.status().as_u16(), fields(failure.summary.headers())))
             .unwrap_or_default()
     }
 
     fn decode_failure(bytes: &[u8], age: Duration) -> Option<Failure> {
+        if bytes.is_empty() {
+            return Some(Failure::of_error::<D>(Some(Error::on_another_node())));
+        }
         let (status, headers) = rmp_serde::from_slice(bytes).ok()?;
         let mut failure = Failure::bare::<D>(head(status, headers)?);
         failure.retry_after = failure.retry_after.map(|wait| wait.saturating_sub(age));

@@ -15,7 +15,7 @@ use crate::label::Label;
 use crate::protocol::Sealed;
 use crate::{ConfigError, Shed};
 
-/// A protocol that travels over HTTP: [`Plain`], `Bodies` or `Unary`. It is sealed.
+/// A protocol that travels over HTTP: [`Plain`], `Bodies`, `Outbound` or `Unary`. It is sealed.
 pub trait Dialect: Sealed + Send + Sync + 'static {
     /// Whether its responses have a `Date`.
     #[doc(hidden)]
@@ -24,6 +24,16 @@ pub trait Dialect: Sealed + Send + Sync + 'static {
     /// Whether its responses say in their trailers how the call went.
     #[doc(hidden)]
     const STATUS_COMES_LAST: bool = false;
+
+    /// Whether its services' errors are [`Error`](crate::Error)s, which waiters can have.
+    #[doc(hidden)]
+    const HAS_SHARED_ERRORS: bool = false;
+
+    /// Refuses a shared tier, if no other node could use its entries.
+    #[doc(hidden)]
+    fn check_can_share(&self) -> Result<(), ConfigError> {
+        Ok(())
+    }
 
     /// Whether a body that begins with `chunks` is about to say in its trailers how the call went.
     #[doc(hidden)]

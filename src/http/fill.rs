@@ -16,13 +16,12 @@ use tower_service::Service;
 use super::collector::ResponseCollector;
 use super::dialect::Dialect;
 use super::nesting::{InnerGuard, SharedCall};
-use super::request::{Audience, KeyedRequest};
-use super::response::{Judgement, add_validators, freshen, make_plain};
+use super::request::KeyedRequest;
+use super::response::{Failure, Judgement, add_validators, freshen, make_plain, shared_error};
 use super::retry::{Lack, OwnResult, Retry, Step};
 use super::{GuardBody, Http};
 use crate::engine::{Call, Fill, Verdict};
 use crate::observe::Reason;
-use crate::protocol::Protocol;
 
 /// Makes a request's body again, given its content.
 pub(super) enum Remake<In> {
@@ -77,7 +76,7 @@ where
         let Self { mut inner, request: keyed, body, remake, is_warming } = self;
         let (protocol, is_server) = (&call.context().protocol, D::is_server(&keyed.head));
         protocol.rules.advice.note_call(&keyed);
-        let mut lack = Lack::of_task_locals(call.context().settings.carry.is_none());
+        let mut lack = Lack::of_task_locals(&keyed.head, call.context().settings.carry.is_some());
         let head = keyed
             .shared_head(call.variant_rule(), is_server, |_| lack = Lack::of_parts(keyed.admitted));
         let mut request = Request::from_parts(head, body);
@@ -106,7 +105,7 @@ where
         let mut response = match result {
             Ok(Ok(response)) => response,
             Ok(Err(error)) => {
-                call.settle(Verdict::Failed(Http::<D>::lost()));
+                call.settle(Verdict::Failed(Failure::of_error::<D>(shared_error::<D>(&error))));
                 return call.reply(Led::Answer(Err(error)), true);
             }
             Err(panic) => {
@@ -155,6 +154,7 @@ where
             (vary.clone(), keyed.variant_key_of(&sent, vary))
         });
 
+        call.context().protocol.audiences.note_answer::<D>(&keyed, judged, &judgement);
         let is_failure = matches!(judgement, Judgement::Failure(_));
         let may_resend = !(is_warming || (is_failure && call.has_fallback()));
         match lack.next_step(&keyed, &judgement, status, &head.headers, call.variant_rule()) {
@@ -173,15 +173,10 @@ where
             Step::SendOthersWhole if call.previous().is_none() && !call.could_try_again() => {
                 judgement = Judgement::Unshareable(Reason::Status);
             }
-            _ if matches!(judgement, Judgement::Shareable(_)) => {
-                if let Some(route) = D::route(&keyed.head)
-                    .filter(|_| keyed.audience != Audience::OneAddress && D::is_success(judged))
-                {
-                    call.context().protocol.audiences.open(route);
-                }
-                if variant.as_ref().is_some_and(|(vary, key)| keyed.variant_key(vary) != *key) {
-                    again(call).into_iter().for_each(|unsent| call.hand_back(Led::Regroup(unsent)));
-                }
+            _ if matches!(judgement, Judgement::Shareable(_))
+                && variant.as_ref().is_some_and(|(vary, key)| keyed.variant_key(vary) != *key) =>
+            {
+                again(call).into_iter().for_each(|unsent| call.hand_back(Led::Regroup(unsent)));
             }
             _ => {}
         }

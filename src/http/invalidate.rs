@@ -6,20 +6,19 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use http::header::{CONTENT_LOCATION, LOCATION};
 use http::request::Parts;
-use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, Uri};
+use http::{HeaderMap, HeaderValue, StatusCode, Uri};
 use iri_string::types::{UriAbsoluteStr, UriReferenceStr};
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 
 use super::Http;
+use super::bypass::Invalidates;
 use super::dialect::{Dialect, Web};
 use super::request::{KeyRules, Target, host_label, path_label, queries_label, url_labels};
-use super::response::{group_label, groups};
+use super::response::{group_label, groups_to_invalidate};
 use crate::engine::Engine;
 use crate::label::{Label, LabelKind, Selector, Severity};
 use crate::sync::lock;
 use crate::{InvalidateError, Invalidation, StampedeGuardLayer};
-
-const CACHE_GROUP_INVALIDATION: HeaderName = HeaderName::from_static("cache-group-invalidation");
 
 /// What people leave unescaped in URLs, and parsers refuse. Labels hold it unescaped again.
 const UNWISE: &AsciiSet = &CONTROLS
@@ -139,10 +138,26 @@ impl<D: Dialect> Write<D> {
         Self { engine: engine.clone(), labels, uri: target.uri.clone(), host: target.host.to_vec() }
     }
 
-    /// Invalidates what the response shows to have changed. If that is not done at once, the
-    /// future ends when it is, or when the fleet's part has been put off.
-    pub fn invalidate(
-        mut self,
+    fn uri_on_same_host(&self, location: &HeaderValue) -> Option<Uri> {
+        // Brackets belong in an IPv6 host alone, but are common in queries.
+        let escape_all = |text: &[u8]| escape(text).replace('[', "%5B").replace(']', "%5D");
+        let location = location.as_bytes().trim_ascii();
+        let spellings = [escape(location), escape_all(location)];
+        let reference = spellings.iter().find_map(|text| UriReferenceStr::new(text).ok())?;
+        if reference
+            .authority_str()
+            .is_some_and(|host| !host_label(host.as_bytes()).eq(host_label(&self.host)))
+        {
+            return None;
+        }
+        let base = format!("http://host{}", escape_all(self.uri.path().as_bytes()));
+        reference.resolve_against(UriAbsoluteStr::new(&base).ok()?).to_string().parse().ok()
+    }
+}
+
+impl<D: Dialect> Invalidates for Write<D> {
+    fn invalidate(
+        mut self: Box<Self>,
         status: StatusCode,
         response: &HeaderMap,
     ) -> Option<BoxFuture<'static, ()>> {
@@ -158,29 +173,8 @@ impl<D: Dialect> Write<D> {
             );
             purges.extend(own.into_iter().map(Selector::Label));
         }
-        match groups(response, CACHE_GROUP_INVALIDATION) {
-            Some(groups) => purges
-                .extend(groups.iter().map(|group| Selector::Label(group_label(group, &self.host)))),
-            None => tracing::warn!(
-                "ignored a Cache-Group-Invalidation header that is not a list of strings"
-            ),
-        }
+        let groups = groups_to_invalidate(response);
+        purges.extend(groups.iter().map(|group| Selector::Label(group_label(group, &self.host))));
         Some(self.engine.purge(&purges, Severity::Remove)?.map(drop).boxed())
-    }
-
-    fn uri_on_same_host(&self, location: &HeaderValue) -> Option<Uri> {
-        // Brackets belong in an IPv6 host alone, but are common in queries.
-        let escape_all = |text: &[u8]| escape(text).replace('[', "%5B").replace(']', "%5D");
-        let location = location.as_bytes().trim_ascii();
-        let spellings = [escape(location), escape_all(location)];
-        let reference = spellings.iter().find_map(|text| UriReferenceStr::new(text).ok())?;
-        if reference
-            .authority_str()
-            .is_some_and(|host| !host_label(host.as_bytes()).eq(host_label(&self.host)))
-        {
-            return None;
-        }
-        let base = format!("http://host{}", escape_all(self.uri.path().as_bytes()));
-        reference.resolve_against(UriAbsoluteStr::new(&base).ok()?).to_string().parse().ok()
     }
 }

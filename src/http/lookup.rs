@@ -47,6 +47,7 @@ impl<D: Dialect> Guard<Http<D>> {
             );
             if let Some(response) = &mut hit {
                 tailor(response, &self.scope, admitted, request);
+                self.scope.private_marker.iter().for_each(|it| it.mark(response.headers_mut()));
                 self.engine.protocol.rules.reporting.amend(status, response);
                 return hit;
             }
@@ -67,10 +68,16 @@ impl<D: Dialect> Guard<Http<D>> {
         is_warming: bool,
     ) -> KeyedRequest {
         let audiences = &self.engine.protocol.audiences;
+        let (route, has_address) = (D::route(&head), !admitted.carriers.is_empty());
+        let referer = self
+            .scope
+            .referer_of_click(&head.headers, admitted)
+            .filter(|_| !audiences.has_given_page(route));
+        let mut own_referer = None;
         let audience = if is_warming && admitted.mode != Mode::TrustVary {
             audiences.note_warming();
             Audience::Anyone
-        } else if admitted.carriers.is_empty() {
+        } else if !has_address && (referer.is_none() || self.engine.knows::<[u8]>(key)) {
             Audience::OneAddress
         } else if self.is_warmed(key, admitted, &head) {
             Audience::Anyone
@@ -80,12 +87,26 @@ impl<D: Dialect> Guard<Http<D>> {
             let (url, mut address) =
                 ([&key[..admitted.url_length], &key[content.clone()]], Vec::new());
             admitted.carriers.write_own_key(&head, &mut address);
-            let is_only = audiences.is_only_address(D::route(&head), url, &address);
-            if is_only { Audience::OneAddress } else { Audience::Strangers }
+            address.extend(referer.into_iter().flatten());
+            let is_only = audiences.is_only_address(route, url, &address);
+            own_referer = referer.filter(|_| is_only);
+            if is_only || !has_address { Audience::OneAddress } else { Audience::Strangers }
         };
         write_audience(audience, admitted, &head, key);
-        let (rules, key) = (self.scope.clone(), Arc::from(&key[..]));
-        KeyedRequest { rules, head, admitted, audience, key, content, spared: Vec::new() }
+        // No header's line starts with `>`.
+        own_referer.inspect(|referer| key.extend([&b">"[..], referer, b"\n"].concat()));
+        let (rules, key, has_own_referer) =
+            (self.scope.clone(), Arc::from(&key[..]), own_referer.is_some());
+        KeyedRequest {
+            rules,
+            head,
+            admitted,
+            audience,
+            has_own_referer,
+            key,
+            content,
+            spared: Vec::new(),
+        }
     }
 
     /// Whether `stored` can answer the request. The key of [`Audience::Anyone`] is also that of

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::TryFutureExt;
 use futures_util::future::BoxFuture;
 use http::request::Parts;
 use http::{Request, Response, StatusCode};
@@ -17,8 +18,8 @@ use super::collector::ResponseCollector;
 use super::dialect::Dialect;
 use super::fill::{Led, Remake, Unsent, with_early_trailers};
 use super::nesting::OwnCall;
-use super::request::{Admitted, KeyedRequest, Target};
-use super::response::{Exchange, Judgement, Stored, Vary, tailor};
+use super::request::{Admitted, KeyedRequest, Mode, Target};
+use super::response::{Exchange, Judgement, Stored, Vary, service_error, tailor};
 use super::retry::{OwnResult, Retry};
 use super::{CacheStatus, GuardBody, Http};
 use crate::engine::{Alone, Miss, Served};
@@ -39,8 +40,8 @@ pub(super) struct HttpMiss<D: Dialect> {
     guard: Arc<Guard<Http<D>>>,
     request: Arc<KeyedRequest>,
     lifetimes: Lifetimes,
-    /// Whether the request has too many parts for the guard to tell which its key is made from.
-    is_unwieldy: bool,
+    /// Why the request can be no part of a shared call, if that is known from the start.
+    objection: Option<Alone>,
 }
 
 impl<D: Dialect> HttpMiss<D> {
@@ -58,9 +59,17 @@ impl<D: Dialect> HttpMiss<D> {
         let mut request = guard.key_miss(head, admitted, key, content, is_warming);
         // This runs the user's closures, which may read the caller's task-locals.
         let spared = request.find_spared();
-        let is_unwieldy = spared.is_none();
+        let objection = match admitted.mode {
+            // A shared call is a plain GET, and a client must send what it was asked to.
+            Mode::Client if admitted.is_head => Some(Alone::Uncacheable(Reason::Method)),
+            Mode::Client if admitted.is_conditional => {
+                Some(Alone::Uncacheable(Reason::Precondition))
+            }
+            // It has too many parts for the guard to tell which its key is made from.
+            _ => spared.is_none().then_some(Alone::Unmatched),
+        };
         request.spared = spared.unwrap_or_default();
-        Self { guard, request: Arc::new(request), lifetimes, is_unwieldy }
+        Self { guard, request: Arc::new(request), lifetimes, objection }
     }
 
     pub fn serve<S, In, Out>(
@@ -77,7 +86,8 @@ impl<D: Dialect> HttpMiss<D> {
         In: Send + 'static,
         Out: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
     {
-        Box::pin(async move {
+        let marker = self.request.rules.private_marker.clone();
+        let served = async move {
             let (engine, request) = (&self.guard.engine, &*self.request);
             let reporting = engine.protocol.rules.reporting;
             let warm = engine.warm_request();
@@ -94,9 +104,11 @@ impl<D: Dialect> HttpMiss<D> {
                 remake,
                 is_warming: warm.is_some(),
             };
-            let mut tries = 0..if self.is_unwieldy { 0 } else { 1 + MOST_REGROUPINGS };
+            let mut tries = 0..if self.objection.is_some() { 0 } else { 1 + MOST_REGROUPINGS };
             let (fill, why, retry) = loop {
-                let Some(_) = tries.next() else { break (fill, Alone::Unmatched, None) };
+                let Some(_) = tries.next() else {
+                    break (fill, self.objection.unwrap_or(Alone::Unmatched), None);
+                };
                 let mut response = match engine.serve(&self, fill, &self.lifetimes).await {
                     Served::Own(led) | Served::HandedBack(led) => match led {
                         Led::Answer(result) => return result,
@@ -109,7 +121,7 @@ impl<D: Dialect> HttpMiss<D> {
                         }
                     },
                     Served::Alone(why, fill) => break (fill, why, None),
-                    Served::Shed(shed) => return Ok(refusal::<D, Out>(shed, reporting)),
+                    Served::Shed(shed) => return refusal::<D, Out, _>(shed, reporting),
                     Served::Shared(found) => found.entry.value.replay_as(
                         CacheStatus::from_source(found.source),
                         reporting,
@@ -124,14 +136,21 @@ impl<D: Dialect> HttpMiss<D> {
                         }
                         response
                     }
-                    Served::Failed(failure) => failure.replay::<D, _>(request, reporting),
+                    Served::Failed(failure) => {
+                        service_error::<D, _>(|| failure.error.clone()).map_or(Ok(()), Err)?;
+                        failure.replay::<D, _>(request, reporting)
+                    }
                 };
                 tailor(&mut response, &request.rules, request.admitted, &request.head);
                 return Ok(response);
             };
             // The box spares the many requests that never get here the room for this future.
             Box::pin(self.go_alone(fill, why, retry)).await
-        })
+        };
+        Box::pin(served.map_ok(move |mut response| {
+            marker.inspect(|it| it.mark(response.headers_mut()));
+            response
+        }))
     }
 
     /// Sends the caller's own whole request, inline.
@@ -169,7 +188,7 @@ impl<D: Dialect> HttpMiss<D> {
         let ((head, body), permit) =
             match engine.call_alone(self.route(), why.count(), || inner.oneshot(request)).await {
                 Ok((result, permit)) => (result?.into_parts(), permit),
-                Err(shed) => return Ok(refusal::<D, Out>(shed, reporting)),
+                Err(shed) => return refusal::<D, Out, _>(shed, reporting),
             };
         let (rules, mut body, mut whole_head) =
             (&engine.protocol.rules, GuardBody::inner(body), None);

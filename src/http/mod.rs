@@ -11,6 +11,7 @@ mod audience;
 mod body;
 mod body_keyed;
 pub(crate) mod bypass;
+mod client;
 #[cfg(feature = "tier")]
 mod codec;
 mod collector;
@@ -33,7 +34,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::{HeaderName, StatusCode};
+use http::HeaderName;
 
 use self::advice::Advice;
 use self::audience::Audiences;
@@ -41,11 +42,12 @@ use self::body::Cover;
 pub use self::body::GuardBody;
 pub use self::body_keyed::{Bodies, BodyKeyed};
 pub use self::bypass::Bypass;
+pub use self::client::{HttpClient, Outbound};
 pub use self::dialect::{Dialect, Plain, Web};
 pub use self::options::{KeyOptions, UrlOptions};
 pub use self::request::Names;
 use self::request::{KeyRules, QueryRules};
-use self::response::{Failure, Stored, Vary};
+use self::response::{Failure, PrivateMarker, Stored, Vary};
 pub use self::response::{Share, Tags};
 pub use self::status::CacheStatus;
 use self::status::Reporting;
@@ -135,6 +137,9 @@ impl<D: Dialect> Protocol for Http<D> {
         let mut rules = derived.unwrap_or_else(|| Arc::new(KeyRules::clone(&self.key_rules)));
         if let Some(rules) = Arc::get_mut(&mut rules) {
             rules.complete(is_derived);
+            let marks = rules.is_private && rules.mode() != request::Mode::Client;
+            rules.private_marker =
+                marks.then(|| PrivateMarker(self.rules.targeted_fields[..].into()));
             let mut known = lock(&self.query_rules);
             if !known.contains(&rules.target.query) {
                 known.push(rules.target.query.clone());
@@ -144,7 +149,7 @@ impl<D: Dialect> Protocol for Http<D> {
     }
 
     fn lost() -> Failure {
-        Failure::bare::<D>(D::summarize(StatusCode::BAD_GATEWAY, &http::HeaderMap::new()))
+        Failure::of_error::<D>(D::HAS_SHARED_ERRORS.then(crate::Error::lost))
     }
 
     fn retry_after(failure: &Failure) -> Option<Duration> {

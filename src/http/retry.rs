@@ -2,6 +2,7 @@
 
 use std::any::Any;
 
+use http::request::Parts;
 use http::{HeaderMap, StatusCode};
 use tokio::sync::oneshot;
 
@@ -22,6 +23,11 @@ pub(super) enum Lack {
     Credentials,
 }
 
+/// The request extension by which an adapter vouches for the service that it calls.
+#[derive(Clone)]
+#[cfg_attr(not(feature = "reqwest"), expect(dead_code))]
+pub(super) struct ReadsNoTaskLocals;
+
 pub(super) enum Step {
     Proceed,
     /// The leader sends its own request, and how that goes decides whether the key is shared.
@@ -33,8 +39,9 @@ pub(super) enum Step {
 }
 
 impl Lack {
-    pub fn of_task_locals(are_hidden: bool) -> Self {
-        if are_hidden { Self::TaskLocals } else { Self::Nothing }
+    pub fn of_task_locals(request: &Parts, are_carried: bool) -> Self {
+        let are_missed = !are_carried && request.extensions.get::<ReadsNoTaskLocals>().is_none();
+        if are_missed { Self::TaskLocals } else { Self::Nothing }
     }
 
     pub fn of_parts(admitted: Admitted) -> Self {

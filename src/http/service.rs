@@ -1,6 +1,7 @@
 //! The service of an HTTP guard.
 
 use std::future::ready;
+use std::io::Write;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
@@ -52,7 +53,7 @@ where
 
     #[inline]
     fn call(&mut self, request: Request<In>) -> Self::Future {
-        self.call_by_head(request, empty_body())
+        self.guard.call_by_head(&mut self.inner, None, request, empty_body())
     }
 }
 
@@ -97,11 +98,14 @@ where
     }
 }
 
-impl<S, D: Dialect> StampedeGuard<S, Http<D>> {
+impl<D: Dialect> Guard<Http<D>> {
     /// Guards a request whose body is no part of its key. Without `empty_body` it cannot be sent twice.
+    /// `client` tells apart the services that add credentials of their own.
     #[inline]
-    pub(super) fn call_by_head<In, Out>(
-        &mut self,
+    pub(super) fn call_by_head<S, In, Out>(
+        &self,
+        inner: &mut S,
+        client: Option<u64>,
         request: Request<In>,
         empty_body: Option<fn() -> In>,
     ) -> ResponseFuture<S::Future, Bypass<D>>
@@ -113,33 +117,36 @@ impl<S, D: Dialect> StampedeGuard<S, Http<D>> {
         In: Body + Send + 'static,
         Out: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
     {
-        let Self { inner, guard, .. } = self;
         let (head, body) = request.into_parts();
         let mut key = KeyBuffer::take();
-        let bypass = match guard.nested(&head, &guard.lifetimes) {
+        let bypass = match self.nested(&head, &self.lifetimes) {
             Some(Nested::TurnBack) => return ResponseFuture::ready(Ok(turned_back())),
             Some(Nested::LetThrough(note)) => Bypass::let_through(note),
-            None => match guard.scope.admit_get(&head, &body, empty_body.is_some(), &mut key) {
+            None => match self.scope.admit_get(&head, &body, empty_body.is_some(), &mut key) {
                 Ok(admitted) => {
-                    if let Some(response) = guard.hit(&mut key, admitted, &head) {
+                    if let Some(client) = client {
+                        // The leading `:` tells this line from a header's.
+                        _ = writeln!(key, ":{client}");
+                    }
+                    if let Some(response) = self.hit(&mut key, admitted, &head) {
                         return ResponseFuture::ready(Ok(response));
                     }
                     let no_content = key.len()..key.len();
                     let miss = HttpMiss::new(
-                        guard.local(),
+                        self.local(),
                         head,
                         admitted,
                         &mut key,
                         no_content,
-                        guard.lifetimes,
+                        self.lifetimes,
                         false,
                     );
                     let remake = empty_body.map_or(Remake::Never, Remake::Empty);
                     return ResponseFuture::boxed(miss.serve(inner.clone(), body, remake));
                 }
-                Err(reason) => Bypass::of_any(guard, reason, &head),
+                Err(reason) => Bypass::of_any(self, reason, &head),
             },
         };
-        future::bypass(&guard.engine, inner, Request::from_parts(head, body), bypass)
+        future::bypass(&self.engine, inner, Request::from_parts(head, body), bypass)
     }
 }

@@ -16,13 +16,16 @@ use serde_value::Value;
 use sha2::{Digest, Sha256};
 
 use super::services::ServiceKey;
-use super::{Error, Keyed};
+use super::{ERROR_SIZE, Error, Keyed};
 use crate::freshness::{Expiry, Lifetime};
 use crate::tier::Key;
 use crate::tier::codec::{Portable, pack, unpack};
 
 /// MessagePack's byte for `None`, and so for `Some(None)` too.
 const NIL: u8 = 0xc0;
+
+/// MessagePack never uses this byte, so it marks an error that is an answer. A digest of that follows.
+const ERROR: u8 = 0xc1;
 
 impl<Req: 'static, K, V> Portable for Keyed<Req, K, V>
 where
@@ -72,20 +75,35 @@ where
         self.services.first_if_late().filter(|_| key.service == 0)
     }
 
-    fn encode_value(value: &V) -> Option<Vec<u8>> {
-        round_trip(value).ok().map(|(bytes, _)| bytes)
+    fn encode_value(answer: &Self::Value) -> Option<Vec<u8>> {
+        match answer {
+            Ok(value) => round_trip(value).ok().map(|(bytes, _)| bytes),
+            Err(error) => encode_error(error),
+        }
     }
 
     /// A record of another shape may decode, with a field left out or made up, but is written back otherwise.
-    fn decode_value(&self, bytes: &[u8], _: Duration) -> Option<(V, usize)> {
+    fn decode_value(
+        &self,
+        key: &ServiceKey<K>,
+        bytes: &[u8],
+        _: Duration,
+    ) -> Option<(Self::Value, usize)> {
+        if bytes.first() == Some(&ERROR) {
+            let is_meant = |error: &Error| encode_error(error).as_deref() == Some(bytes);
+            return Some((Err(self.expected.portable(&key.key).find(is_meant)?), ERROR_SIZE));
+        }
         let value = unpack(bytes)?;
         let again = pack(&value)?;
         (again == bytes || unordered(unpack(&again)?) == unordered(unpack(bytes)?)).then_some(())?;
         let heap_size = self.heap_size(&value);
-        Some((value, heap_size))
+        Some((Ok(value), heap_size))
     }
 
-    fn expiry_of(&self, value: &V, left: Duration) -> Option<Expiry> {
+    fn expiry_of(&self, answer: &Self::Value, left: Duration) -> Option<Expiry> {
+        let Ok(value) = answer else {
+            return Some(Expiry { lifetime: Lifetime::Negative, ..Expiry::default() });
+        };
         let lifetime = match self.lifetime_of(value, Duration::ZERO) {
             _ if self.is_failure(value) || !self.may_share(value) => Lifetime::WaitersOnly,
             // It may be what is left of the value's life, as for a token, and so agree with the record.
@@ -113,8 +131,12 @@ where
     }
 
     fn decode_failure(_: &[u8], _: Duration) -> Option<Self::Failure> {
-        Some(Err(Error::inner("the shared call failed on another node")))
+        Some(Err(Error::on_another_node()))
     }
+}
+
+fn encode_error(error: &Error) -> Option<Vec<u8>> {
+    Some([&[ERROR], &Sha256::digest(error.portable_form()?)[..]].concat())
 }
 
 /// A value's bytes and what they decode to, or else how it fails to survive. serde's own message is

@@ -7,11 +7,12 @@ use std::sync::Arc;
 
 use tower::BoxError;
 
+use super::expected::Absent;
 use crate::future::Finish;
 use crate::observe::Reason;
 use crate::origin::Shed;
 
-/// The error of a [`keyed`](crate::StampedeGuardLayer::keyed) service.
+/// The error of a [`keyed`](crate::StampedeGuardLayer::keyed) service, or of a guarded HTTP client.
 ///
 /// It wraps the inner service's error so that every waiter can have it. That error is its `source`,
 /// and is left out of its message, so that a report of the whole chain shows it once.
@@ -23,14 +24,25 @@ use crate::origin::Shed;
 ///     if error.downcast_ref::<Shed>().is_some() { 503 } else { 500 }
 /// }
 /// ```
-#[derive(Clone, Debug)]
-pub struct Error(Kind);
+#[derive(Clone)]
+pub struct Error(Arc<Kind>);
 
-#[derive(Clone, Debug)]
 enum Kind {
-    Inner(Arc<dyn StdError + Send + Sync>),
+    Inner(Cause),
     Shed(Shed),
     Lost,
+}
+
+/// The user's error, in the forms that are at hand.
+#[derive(Clone, Default)]
+struct Cause {
+    /// As a service gives it.
+    source: Option<Arc<dyn StdError + Send + Sync>>,
+    /// As a loader gives it.
+    loaded: Option<Arc<dyn Any + Send + Sync>>,
+    /// Its `Debug` form, if another node can make it again.
+    portable_form: Option<String>,
+    is_answer: bool,
 }
 
 impl Error {
@@ -38,16 +50,41 @@ impl Error {
         match error.into().downcast::<Self>() {
             // Stacked guards wrap once, so that `downcast_ref` finds the cause.
             Ok(wrapped) => *wrapped,
-            Err(error) => Self(Kind::Inner(error.into())),
+            Err(error) => Self::of(Cause { source: Some(error.into()), ..Cause::default() }),
         }
     }
 
+    pub(super) fn of_loader(error: impl Any + Send + Sync) -> Self {
+        Self::of(Cause { loaded: Some(Arc::new(error)), ..Cause::default() })
+    }
+
+    /// An answer that every node can make.
+    pub(super) fn portable(error: impl StdError + Send + Sync + 'static) -> Self {
+        let (portable_form, error) = (Some(format!("{error:?}")), Arc::new(error));
+        Self::of(Cause {
+            source: Some(error.clone()),
+            loaded: Some(error),
+            portable_form,
+            is_answer: true,
+        })
+    }
+
+    /// The same error, as an answer.
+    pub(super) fn to_answer(&self) -> Self {
+        Self::of(Cause { is_answer: true, ..self.users_error().cloned().unwrap_or_default() })
+    }
+
     pub(crate) fn shed(shed: Shed) -> Self {
-        Self(Kind::Shed(shed))
+        Self(Arc::new(Kind::Shed(shed)))
     }
 
     pub(crate) fn lost() -> Self {
-        Self(Kind::Lost)
+        Self(Arc::new(Kind::Lost))
+    }
+
+    #[cfg(feature = "tier")]
+    pub(crate) fn on_another_node() -> Self {
+        Self::inner("the shared call failed on another node")
     }
 
     /// The cause, if it is an `E`: the inner service's error, or [`Shed`].
@@ -58,13 +95,51 @@ impl Error {
     /// Whether the call that this request waited for panicked, was given up as hung, or was dropped
     /// with its runtime.
     pub fn is_lost(&self) -> bool {
-        matches!(self.0, Kind::Lost)
+        matches!(*self.0, Kind::Lost)
+    }
+
+    /// The service's or the loader's error, if it is an `E`.
+    pub(super) fn cause<E: StdError + 'static>(&self) -> Option<&E> {
+        self.downcast_ref().or_else(|| self.users_error()?.loaded.as_ref()?.downcast_ref())
+    }
+
+    pub(super) fn loaded<E: Send + Sync + 'static>(&self) -> Option<Arc<E>> {
+        self.users_error()?.loaded.clone()?.downcast().ok()
+    }
+
+    pub(super) fn portable_form(&self) -> Option<&String> {
+        self.users_error()?.portable_form.as_ref()
+    }
+
+    pub(super) fn is_answer(&self) -> bool {
+        self.users_error().is_some_and(|cause| cause.is_answer)
+    }
+
+    pub(super) fn is_absence(&self) -> bool {
+        self.downcast_ref::<Absent>().is_some()
+    }
+
+    fn of(cause: Cause) -> Self {
+        Self(Arc::new(Kind::Inner(cause)))
+    }
+
+    fn users_error(&self) -> Option<&Cause> {
+        if let Kind::Inner(cause) = &*self.0 { Some(cause) } else { None }
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.source() {
+            Some(source) => f.debug_tuple("Error").field(&source).finish(),
+            None => f.debug_tuple("Error").field(&format_args!("{self}")).finish(),
+        }
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match &self.0 {
+        f.write_str(match &*self.0 {
             Kind::Inner(_) => "the guarded service failed",
             Kind::Shed(_) => "the request was shed",
             Kind::Lost => "the shared call panicked or was dropped",
@@ -74,8 +149,8 @@ impl fmt::Display for Error {
 
 impl StdError for Error {
     fn source(&self) -> Option<&(dyn StdError + 'static)> {
-        match &self.0 {
-            Kind::Inner(error) => Some(&**error),
+        match &*self.0 {
+            Kind::Inner(cause) => Some(cause.source.as_deref()?),
             Kind::Shed(shed) => Some(shed),
             Kind::Lost => None,
         }

@@ -1,8 +1,11 @@
-//! The protocol for any service: the user says what the key is.
+//! The protocol for any service or function: the user says what the key is.
 
+mod cache;
 #[cfg(feature = "tier")]
 mod codec;
 mod error;
+mod expected;
+mod miss;
 mod service;
 mod services;
 
@@ -12,8 +15,10 @@ use std::hash::Hash;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
+pub use self::cache::{BatchLoader, Cache, CacheError};
 use self::error::ErrorConversion;
 pub use self::error::{Error, WrapError};
+use self::expected::ExpectedErrors;
 use self::services::{ServiceKey, Services};
 use crate::builder::Builder;
 use crate::engine::{Shareable, Verdict};
@@ -27,6 +32,8 @@ use crate::observe::Reason;
 use crate::protocol::{Protocol, Sealed};
 
 const DEFAULT_ENTRIES: usize = 100_000;
+/// What an error that is kept as an answer is taken to weigh.
+const ERROR_SIZE: usize = 256;
 
 type Rule<In, Out> = Box<dyn Fn(&In) -> Out + Send + Sync>;
 type Tagger<K, V> = Box<dyn Fn(&K, &V) -> Vec<Label> + Send + Sync>;
@@ -40,7 +47,10 @@ pub struct Keyed<Req, K, V> {
     failure_if: Option<Rule<V, bool>>,
     weigher: Option<Rule<V, usize>>,
     tags: Option<Tagger<K, V>>,
+    expected: ExpectedErrors<K>,
     services: Services,
+    /// The `invalidate_if`s of one key take turns, under the lock that its hash picks.
+    conditional_purges: [tokio::sync::Mutex<()>; 16],
     /// The value that other nodes would get in place of this one, if there are any and it can be sent.
     as_fleet_sees: fn(&Self, &V) -> Option<V>,
     #[cfg_attr(not(feature = "tier"), expect(dead_code))]
@@ -87,7 +97,9 @@ where
             failure_if: None,
             weigher: None,
             tags: None,
+            expected: ExpectedErrors::new(),
             services: Services::default(),
+            conditional_purges: std::array::from_fn(|_| tokio::sync::Mutex::new(())),
             as_fleet_sees: |_, _| None,
             has_reported_loss: AtomicBool::new(false),
         })
@@ -110,7 +122,7 @@ where
     }
 }
 
-/// # Responses, for `keyed`
+/// # Responses, for `keyed` and `Cache`
 impl<Req, K, V> Builder<Keyed<Req, K, V>> {
     /// Lets each response state its own lifetime, or leave it to `ttl` with `None`.
     ///
@@ -185,11 +197,24 @@ impl<Req, K, V> Keyed<Req, K, V> {
 
 impl<Req, K, V: Clone> Keyed<Req, K, V>
 where
-    Self: Protocol<Value = V, Failure = Result<V, Error>>,
+    Self: Protocol<Value = Result<V, Error>, Failure = Result<V, Error>>,
 {
     /// A stated lifetime counts from when the call began, `elapsed` ago. In a fleet, a value for sharing
     /// loses what serde skips, so that it is the same on every node.
-    fn judge(&self, key: &K, value: &mut V, elapsed: Duration) -> Verdict<Self> {
+    fn judge(&self, key: &K, result: &mut Result<V, Error>, elapsed: Duration) -> Verdict<Self> {
+        let shareable = |value, lifetime, tags, heap_size| {
+            let expiry = Expiry { lifetime, ..Expiry::default() };
+            Verdict::Shareable(Shareable { value, expiry, tags, heap_size, variant: None })
+        };
+        let value = match result {
+            Ok(value) => value,
+            Err(error) => {
+                let Some(answer) = self.expected.answer_for(key, error) else {
+                    return Verdict::Failed(Err(error.clone()));
+                };
+                return shareable(Err(answer), Lifetime::Negative, Vec::new(), ERROR_SIZE);
+            }
+        };
         if self.is_failure(value) {
             let hidden = || Error::inner("the shared call failed");
             return Verdict::Failed(
@@ -207,13 +232,7 @@ where
         if let Some(copy) = (self.as_fleet_sees)(self, value) {
             *value = copy;
         }
-        Verdict::Shareable(Shareable {
-            value: value.clone(),
-            expiry: Expiry { lifetime, ..Expiry::default() },
-            tags,
-            heap_size: self.heap_size(value),
-            variant: None,
-        })
+        shareable(Ok(value.clone()), lifetime, tags, self.heap_size(value))
     }
 }
 
@@ -225,7 +244,8 @@ where
     V: Send + Sync + 'static,
 {
     type Key = ServiceKey<K>;
-    type Value = V;
+    /// It is `Err` for an error that is an answer.
+    type Value = Result<V, Error>;
     type VariantRule = Infallible;
     /// It is `Ok` for a response that `failure_if` has picked.
     type Failure = Result<V, Error>;

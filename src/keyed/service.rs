@@ -1,24 +1,22 @@
-//! A `keyed` request's way through the engine.
+//! The service of a `keyed` guard.
 
-use std::convert::Infallible;
 use std::hash::Hash;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use futures_util::TryFutureExt;
 use futures_util::future::BoxFuture;
 use tower::{BoxError, ServiceExt};
 use tower_layer::Layer;
 use tower_service::Service;
 
 use super::error::ErrorConversion;
+use super::miss::{KeyedMiss, Load};
 use super::services::ServiceKey;
 use super::{Error, Keyed, WrapError};
-use crate::engine::{Alone, Call, Fill, Miss, Served, Verdict};
-use crate::future::{self, ResponseFuture, call_alone};
+use crate::future::{self, ResponseFuture};
 use crate::layer::StampedeGuardLayer;
 use crate::observe::{Reason, WarmOutcome};
-use crate::origin::Route;
-use crate::protocol::Protocol;
 use crate::service::StampedeGuard;
 use crate::warm::Insert;
 
@@ -61,42 +59,19 @@ where
             return future::bypass(engine, &mut self.inner, request, wrap);
         };
         let mut key = engine.protocol.services.key(key, self.wrapped.0);
-        if let Some(value) = engine.hit::<ServiceKey<K>, _, V>(
+        if let Some(answer) = engine.hit::<ServiceKey<K>, _, _>(
             &mut key,
             |_, _| {},
-            |_, _| true,
-            |value, _, _| value.clone(),
+            |answer, _| !answer.as_ref().is_err_and(Error::is_absence),
+            |answer, _, _| answer.clone(),
         ) {
-            return ResponseFuture::ready(Ok(value));
+            return ResponseFuture::ready(answer);
         }
 
-        let guard = self.guard.local();
-        let fill = Unsent { inner: self.inner.clone(), request, wrap };
+        let (guard, inner) = (self.guard.local(), self.inner.clone());
+        let fill = Load(move || inner.oneshot(request).map_err(move |error| wrap.apply(error)));
         ResponseFuture::boxed(Box::pin(async move {
-            let miss = KeyedMiss(key);
-            let served = match guard.engine.protocol.services.is_calling(&miss.0) {
-                true => Served::Alone(Alone::Reentered, fill),
-                false => guard.engine.serve(&miss, fill, &guard.lifetimes).await,
-            };
-            match served {
-                Served::Shared(found) | Served::Following(found, _) => {
-                    Ok(found.entry.value.clone())
-                }
-                Served::Own(result) | Served::HandedBack(result) => result,
-                Served::Failed(failure) => Result::clone(&failure),
-                Served::Shed(shed) => Err(Error::shed(shed)),
-                Served::Alone(why, Unsent { inner, request, wrap }) => {
-                    call_alone(
-                        &guard.engine,
-                        Route::Named(miss.0.service),
-                        why.count(),
-                        inner,
-                        request,
-                        wrap,
-                    )
-                    .await
-                }
-            }
+            guard.serve(&KeyedMiss::new(key), fill, |Load(load)| load()).await
         }))
     }
 }
@@ -109,7 +84,7 @@ where
     fn insert(
         guard: &StampedeGuardLayer<Self>,
         request: Req,
-        mut value: V,
+        value: V,
     ) -> BoxFuture<'_, WarmOutcome> {
         let (engine, lifetimes) = (&guard.0.engine, guard.0.lifetimes);
         Box::pin(async move {
@@ -117,73 +92,13 @@ where
                 return WarmOutcome::Bypassed(Reason::Skipped);
             };
             let (keys, mut outcome) = (engine.protocol.services.all_keys(key), WarmOutcome::Stored);
-            let in_use = usize::from(keys.len() > 1);
+            let (in_use, mut value) = (usize::from(keys.len() > 1), Ok(value));
             for key in keys.into_iter().skip(in_use) {
-                let mut call = engine.overtake::<()>(&KeyedMiss(key), lifetimes).await;
+                let mut call = engine.overtake::<()>(&KeyedMiss::new(key), lifetimes).await;
                 call.settle(engine.protocol.judge(&call.key().key, &mut value, Duration::ZERO));
                 outcome = if outcome.is_warm() { call.outcome() } else { outcome };
             }
             outcome
         })
-    }
-}
-
-struct KeyedMiss<K>(ServiceKey<K>);
-
-impl<K: Clone + Sync, P> Miss<P> for KeyedMiss<K>
-where
-    P: Protocol<Key = ServiceKey<K>, VariantRule = Infallible>,
-{
-    fn key(&self) -> &P::Key {
-        &self.0
-    }
-
-    /// The key with no service, by which a node that wraps other services can still invalidate this
-    /// entry.
-    fn parent_key(&self) -> Option<P::Key> {
-        (self.0.service != 0).then(|| ServiceKey { key: self.0.key.clone(), service: 0 })
-    }
-
-    fn route(&self) -> Route {
-        Route::Named(self.0.service)
-    }
-
-    fn variant_key(&self, rule: &Infallible) -> P::Key {
-        match *rule {}
-    }
-}
-
-struct Unsent<S: Service<Req>, Req> {
-    inner: S,
-    request: Req,
-    wrap: WrapError<S::Error>,
-}
-
-impl<S, Req, K, V> Fill<Keyed<Req, K, V>> for Unsent<S, Req>
-where
-    S: Service<Req, Response = V, Future: Send> + Send + 'static,
-    Req: Send + 'static,
-    K: Hash + Eq + Clone + Send + Sync + 'static,
-    V: Clone + Send + Sync + 'static,
-{
-    type Response = Result<V, Error>;
-
-    /// The key holds all that the response depends on, and a call that ends at once is spared a task.
-    const HIDES_TASK_LOCALS: bool = false;
-
-    async fn run(self, call: &mut Call<Keyed<Req, K, V>, Self::Response>) {
-        let response =
-            call.context().protocol.services.calling(call.key(), self.inner.oneshot(self.request));
-        let Some(result) = call.await_origin(response).await else {
-            return;
-        };
-        let mut result = result.map_err(|error| self.wrap.apply(error));
-        let verdict = match &mut result {
-            Ok(value) => call.context().protocol.judge(&call.key().key, value, call.elapsed()),
-            Err(error) => Verdict::Failed(Err(error.clone())),
-        };
-        let is_failure = matches!(verdict, Verdict::Failed(_));
-        call.settle(verdict);
-        call.reply(result, is_failure);
     }
 }

@@ -1,11 +1,13 @@
 //! Keeps the entries of different services apart, when one guard wraps several.
 
 use std::any::{TypeId, type_name};
+use std::borrow::Borrow;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::panic::Location;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use equivalent::Equivalent;
 use futures_util::future::Either;
 
 use crate::sync::{Mutex, lock};
@@ -19,6 +21,29 @@ pub struct ServiceKey<K> {
     pub(super) key: K,
     /// It is zero for as long as the guard wraps one service.
     pub(super) service: u64,
+}
+
+impl<K> ServiceKey<K> {
+    pub(super) fn lone(key: K) -> Self {
+        Self { key, service: 0 }
+    }
+}
+
+/// Finds the entry of a lone service's key, without making the key.
+pub(super) struct BorrowedKey<'a, Q: ?Sized>(pub &'a Q);
+
+impl<Q: Hash + ?Sized> Hash for BorrowedKey<'_, Q> {
+    #[inline]
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        ServiceKey::lone(self.0).hash(state);
+    }
+}
+
+impl<K: Borrow<Q>, Q: Eq + ?Sized> Equivalent<ServiceKey<K>> for BorrowedKey<'_, Q> {
+    #[inline]
+    fn equivalent(&self, other: &ServiceKey<K>) -> bool {
+        other.service == 0 && self.0 == other.key.borrow()
+    }
 }
 
 tokio::task_local! {

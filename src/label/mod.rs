@@ -12,8 +12,8 @@ use std::sync::Arc;
 pub(crate) use self::index::{LabelIndex, Position};
 pub(crate) use self::purge_log::PurgeLog;
 pub(crate) use self::source::{
-    Builds, Purging, Reads, Source, building, has_read_soft_purged, note_soft_purged_read,
-    sources_read,
+    Builds, Provenance, Purging, Reads, Source, building, has_read_soft_purged,
+    note_soft_purged_read, sources_read,
 };
 
 /// A place in the order of one shard's calls, purges and arrivals of waiters.

@@ -71,6 +71,26 @@ impl Reads {
     }
 }
 
+/// What a batch has read, which each of its entries is built from.
+pub(crate) struct Provenance {
+    read: BTreeSet<u64>,
+    has_read_soft_purged: bool,
+}
+
+impl Provenance {
+    pub fn of_running_call() -> Self {
+        let read = lock(&Reads::of_running_call().0).clone();
+        Self { read, has_read_soft_purged: has_read_soft_purged() }
+    }
+
+    pub fn add_to_running_call(&self) {
+        if !self.read.is_empty() {
+            lock(&Reads::of_running_call().0).extend(&self.read);
+        }
+        self.has_read_soft_purged.then(note_soft_purged_read);
+    }
+}
+
 /// Runs one of `guard`'s calls, and notes what it reads.
 pub(crate) fn building<F: Future>(
     guard: Arc<dyn Builds>,

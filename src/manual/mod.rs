@@ -13,6 +13,8 @@ macro_rules! pages {
 
 pages! {
     behaviour: "../../docs/behaviour.md",
+    cache: "../../docs/cache.md",
+    clients: "../../docs/clients.md",
     cold_start: "../../docs/cold-start.md",
     fleet: "../../docs/fleet.md",
     grpc: "../../docs/grpc.md",

@@ -31,7 +31,12 @@ impl Background {
     }
 
     pub fn try_enter(&self) -> Option<BackgroundPermit> {
-        let permit = self.permits.clone().try_acquire_owned().ok();
+        self.try_enter_as(false)
+    }
+
+    /// A call that `is_batched` takes no room, since its batch does. It is still refused after shutdown.
+    pub fn try_enter_as(&self, is_batched: bool) -> Option<BackgroundPermit> {
+        let permit = self.permits.clone().try_acquire_many_owned((!is_batched).into()).ok();
         if permit.is_none() {
             self.crowded.notify_waiters();
         }

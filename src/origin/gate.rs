@@ -229,9 +229,11 @@ impl OriginPermit {
     }
 
     /// Waits for the call's turn across the fleet, if the budget is shared by one.
-    pub async fn confirm(&mut self) -> Result<(), Refusal> {
-        let Some(slot) = self.slot.as_mut().filter(|it| it.is_unconfirmed()) else { return Ok(()) };
-        Box::pin(slot.confirm()).await.then_some(()).ok_or(Refusal::BudgetSpent)
+    pub async fn confirm(mut self) -> Result<Self, Refusal> {
+        let Some(slot) = self.slot.as_mut().filter(|it| it.is_unconfirmed()) else {
+            return Ok(self);
+        };
+        Box::pin(slot.confirm()).await.then_some(self).ok_or(Refusal::BudgetSpent)
     }
 
     /// What is left of the permit of a call that has succeeded, while its body goes at a reader's pace.

@@ -226,18 +226,22 @@ impl RedisLease {
 impl Terms {
     /// Renews the lease until it is lost.
     async fn renew(self: Arc<Self>) {
-        let Client { names, lease_time, .. } = &*self.client;
-        let mut is_open = false;
+        let (lease_time, mut is_open) = (self.client.lease_time, false);
         loop {
-            is_open |= timeout(*lease_time / 4, self.let_go.notified()).await.is_ok();
-            let [_, lease, _] = names.of(&self.key);
-            let mut script = RENEW.key(&names.log);
-            script.key(lease).arg(&self.token[..]).arg(millis(*lease_time));
-            script.arg(&names.channel).arg(Event::wake(&self.key)).arg(u8::from(is_open));
-            if let Ok(false) = self.client.run(&script).await {
+            is_open |= timeout(lease_time / 4, self.let_go.notified()).await.is_ok();
+            if let Ok(false) = self.set_life(lease_time, is_open).await {
                 return;
             }
         }
+    }
+
+    /// Returns whether the lease is still this node's.
+    async fn set_life(&self, life: Duration, is_open: bool) -> Result<bool, TierError> {
+        let names = &self.client.names;
+        let mut script = RENEW.key(&names.of(&self.key)[1]);
+        script.arg(&self.token[..]).arg(millis(life));
+        script.arg(&names.channel).arg(Event::wake(&self.key)).arg(u8::from(is_open));
+        self.client.run(&script).await
     }
 
     async fn release(self: Arc<Self>, tags: Vec<Label>, writes: Vec<Write>) {
@@ -262,7 +266,9 @@ impl Terms {
             };
         }
         // If this fails the lease runs out by itself.
-        _ = self.client.run::<bool>(&script).await;
+        if let Ok(None) = self.client.run_unless_migrating::<bool>(&script).await {
+            _ = self.set_life(Duration::ZERO, true).await;
+        }
     }
 }
 

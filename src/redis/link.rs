@@ -28,12 +28,17 @@ const HEARTBEAT: Duration = Duration::from_secs(1);
 const RECONNECT: Backoff =
     Backoff { first: Duration::from_millis(50), longest: Duration::from_secs(1) };
 
+/// After a slot has moved or Redis has returned, every node has followed within this time.
+const SETTLING: Duration = Duration::from_millis(1500);
+
 pub(super) enum Link {
     /// The first attempt is under way, and is worth a short wait: it is what makes a node start warm.
     Starting,
     Up {
         connection: Connection,
         session: u64,
+        /// Until then, other nodes may still be on their way to this server.
+        settled_at: Instant,
     },
     Down(String),
 }
@@ -73,7 +78,7 @@ impl Client {
             _ = timeout_at(deadline, link.wait_for(|link| !matches!(link, Link::Starting))).await;
         }
         let (connection, used) = match &*self.link.borrow() {
-            Link::Up { connection, session } => (connection.clone(), *session),
+            Link::Up { connection, session, .. } => (connection.clone(), *session),
             Link::Down(problem) => {
                 return Err(TierError::new(format!("Redis is unavailable: {problem}")));
             }
@@ -83,6 +88,25 @@ impl Client {
             self.take_down(Some(used), &error);
             TierError::new(format!("Redis is unavailable: {error}"))
         })
+    }
+
+    /// Whether this node has come back to Redis so lately that others may not have.
+    pub(super) fn is_settling(&self) -> bool {
+        matches!(*self.link.borrow(), Link::Up { settled_at, .. } if Instant::now() < settled_at)
+    }
+
+    /// Resolves once all live nodes are on this node's server, or the link is down.
+    pub(super) async fn until_settled(&self) {
+        let has_moved = |link: &Link| matches!(link, Link::Up { connection, .. } if connection.check_is_home().is_err());
+        let mut link = self.link.subscribe();
+        if has_moved(&link.borrow()) {
+            self.behind.notify_one();
+        }
+        let settled_at = match link.wait_for(|link| !has_moved(link)).await.as_deref() {
+            Ok(Link::Up { settled_at, .. }) if Instant::now() < *settled_at => *settled_at,
+            _ => return,
+        };
+        sleep_until(settled_at).await;
     }
 
     /// For the link's own operations. They get longer, since a busy application may be slow to note the
@@ -194,7 +218,9 @@ impl Client {
         self.catch_up(&mut commands).await?;
         let mut link = self.link.subscribe();
         // New purges go straight to Redis from here on, so the replay ends however many are made.
-        self.link.send_replace(Link::Up { connection: commands.clone(), session });
+        let is_first = matches!(*link.borrow(), Link::Starting);
+        let settled_at = Instant::now() + if is_first { Duration::ZERO } else { SETTLING };
+        self.link.send_replace(Link::Up { connection: commands.clone(), session, settled_at });
         self.replay(&mut commands).await?;
         tracing::info!("connected to Redis");
 
@@ -234,7 +260,7 @@ impl Client {
             Some(Event::Wake(key)) => {
                 _ = lock(&self.awaited).get(&key).map(|waiters| waiters.send_replace(()))
             }
-            Some(Event::RollCall { asker, id }) => self.answer_roll_call(asker, id),
+            Some(Event::RollCall { asker, id, number }) => self.answer_roll_call(asker, id, number),
             Some(Event::Present(id)) => self.count_present(id),
             None => {}
         }

@@ -23,6 +23,8 @@ const BATCH: usize = 500;
 pub(super) struct Purges {
     /// Every purge up to this number has been applied. Zero before the first contact.
     pub known: u64,
+    /// The number of the last purge that this node has sent.
+    pub last_sent: u64,
     /// The numbers of the purges by prefix that are in the log.
     prefixes: HashMap<Purge, u64>,
     /// Each with the count of deferrals when it was last made.
@@ -75,7 +77,9 @@ impl Client {
             // The link may have come up again since.
             self.behind.notify_one();
         }
-        sent.map(drop)
+        let (number, mut purges) = (sent?, lock(&self.purges));
+        purges.last_sent = purges.last_sent.max(number);
+        Ok(())
     }
 
     /// Whether records must not be read, since they may be ones that this node has purged.

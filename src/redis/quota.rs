@@ -66,8 +66,17 @@ impl Quota for FleetQuota {
             loop {
                 let left = caps.max_wait.saturating_sub(began.elapsed());
                 let caps = Caps { max_wait: left.min(LONGEST_RESERVATION), ..caps };
-                let answer = client.ask_for_turn(&token, caps, is_nested).await;
+                // A Redis that has just returned knows nothing of the calls that began without it.
+                let is_settling = client.is_settling();
+                let answer = if is_settling {
+                    None
+                } else {
+                    client.ask_for_turn(&token, caps, is_nested).await.ok()
+                };
                 if let Some((wait, running)) = self.take_turn(answer, caps, is_nested) {
+                    if is_settling {
+                        _ = client.ask_for_turn(&token, caps, true).await;
+                    }
                     _ = placed.send(());
                     if !wait.is_zero() {
                         sleep(wait).await;
@@ -86,15 +95,15 @@ impl FleetQuota {
     /// count against that share too, so that losing Redis causes no burst.
     fn take_turn(
         &self,
-        answer: Result<Option<Duration>, TierError>,
+        answer: Option<Option<Duration>>,
         caps: Caps,
         is_nested: bool,
     ) -> Option<(Duration, Arc<()>)> {
         let nodes = self.tier.clients()[0].nodes.load(Relaxed).max(1);
         let (mut next_turn, now) = (lock(&self.next_turn), Instant::now());
         let wait = match answer {
-            Ok(wait) => wait?,
-            Err(_) => {
+            Some(wait) => wait?,
+            None => {
                 let (wait, running) = (*next_turn - now, Arc::strong_count(&self.running) - 1);
                 let has_room =
                     caps.max_concurrent.is_none_or(|most| running < (most / nodes).max(1));
@@ -144,8 +153,10 @@ impl Client {
     /// and some servers miscount them.
     pub(super) async fn count_nodes(&self, connection: &mut Connection) -> redis::RedisResult<()> {
         let mut script = CENSUS.key(&self.names.nodes);
-        let count = self.in_time(script.arg(&self.node[..]).invoke_async(connection)).await?;
-        self.nodes.store(count, Relaxed);
+        let count: usize =
+            self.in_time(script.arg(&self.node[..]).invoke_async(connection)).await?;
+        let least = if self.is_settling() { self.nodes.load(Relaxed) } else { 1 };
+        self.nodes.store(count.max(least), Relaxed);
         Ok(())
     }
 }

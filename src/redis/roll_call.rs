@@ -1,12 +1,14 @@
 //! Asks every node whether it has applied the purges so far.
 //!
-//! The question follows them down the channel, and Redis says how many nodes it went to. Each answers on
-//! the asker's own channel.
+//! The question names the last of them, and Redis says how many nodes it went to. Each answers on the
+//! asker's own channel.
 
 use std::sync::Arc;
 
+use futures_util::future::OptionFuture;
 use redis::{AsyncCommands, RedisResult};
 use tokio::sync::Semaphore;
+use tokio::time::timeout;
 
 use super::Client;
 use super::connection::Connection;
@@ -22,24 +24,32 @@ struct RollCall<'a> {
 
 impl Client {
     pub(super) async fn confirm(&self) -> Result<(), TierError> {
+        self.until_settled().await;
+        let number = lock(&self.purges).last_sent;
         let (call, answers) =
             (RollCall { client: self, id: rand::random() }, Arc::new(Semaphore::new(0)));
         lock(&self.roll_calls).insert(call.id, answers.clone());
-        let nodes =
-            self.publish(&self.names.channel, Event::roll_call(&self.node, &call.id)).await?;
+        let nodes = self
+            .publish(&self.names.channel, Event::roll_call(&self.node, &call.id, number))
+            .await?;
         // That count includes monitors that listen by a pattern, and this one does not.
         let nodes = self.over_link(|it| self.listening(it)).await?.min(nodes.into()) as u32;
         answers.acquire_many(nodes).await.map(drop).map_err(TierError::new)
     }
 
-    /// Answers once the purges that this node has been told of are through.
-    pub(super) fn answer_roll_call(self: &Arc<Self>, asker: &[u8; 16], id: &[u8; 8]) {
-        let applied = self.listeners.applied.get().map(|applied| applied());
+    /// Answers once the purges up to `number` are through.
+    pub(super) fn answer_roll_call(self: &Arc<Self>, asker: &[u8; 16], id: &[u8; 8], number: u64) {
         let (client, channel, answer) =
             (self.clone(), self.names.channel_of(asker), Event::present(id));
         tokio::spawn(async move {
-            futures_util::future::OptionFuture::from(applied).await;
-            client.publish(&channel, answer).await
+            // In a cluster, the question may overtake a purge that was published on another server.
+            let mut link = client.link.subscribe();
+            while lock(&client.purges).known < number {
+                client.behind.notify_one();
+                timeout(4 * client.timeout, link.changed()).await.ok()?.ok()?;
+            }
+            OptionFuture::from(client.listeners.applied.get().map(|applied| applied())).await;
+            client.publish(&channel, answer).await.ok()
         });
     }
 

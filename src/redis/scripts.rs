@@ -111,10 +111,11 @@ pub(super) enum Event<'a> {
         number: u64,
         purge: Purge,
     },
-    /// A node asks every other to say when it has applied the purges before this.
+    /// A node asks every other to say when it has applied the purges up to this number.
     RollCall {
         asker: &'a [u8; 16],
         id: &'a [u8; 8],
+        number: u64,
     },
     Present(&'a [u8; 8]),
 }
@@ -124,8 +125,8 @@ impl<'a> Event<'a> {
         [b"W", &key[..]].concat()
     }
 
-    pub fn roll_call(asker: &[u8; 16], id: &[u8; 8]) -> Vec<u8> {
-        [b"R", &asker[..], id].concat()
+    pub fn roll_call(asker: &[u8; 16], id: &[u8; 8], number: u64) -> Vec<u8> {
+        [b"R", &asker[..], id, &number.to_be_bytes()].concat()
     }
 
     pub fn present(id: &[u8; 8]) -> Vec<u8> {
@@ -133,8 +134,14 @@ impl<'a> Event<'a> {
     }
 
     pub fn parse(message: &'a [u8]) -> Option<Self> {
-        if let Some((asker, id)) = message.strip_prefix(b"R").and_then(<[u8]>::split_first_chunk) {
-            return Some(Self::RollCall { asker, id: id.try_into().ok()? });
+        if let Some((asker, rest)) = message.strip_prefix(b"R").and_then(<[u8]>::split_first_chunk)
+        {
+            let (id, number) = rest.split_first_chunk()?;
+            return Some(Self::RollCall {
+                asker,
+                id,
+                number: u64::from_be_bytes(number.try_into().ok()?),
+            });
         }
         if let Some(id) = message.strip_prefix(b"A") {
             return id.try_into().ok().map(Self::Present);

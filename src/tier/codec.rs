@@ -6,6 +6,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Key;
+use crate::ConfigError;
 use crate::freshness::Expiry;
 use crate::protocol::Protocol;
 
@@ -32,6 +33,12 @@ pub trait Portable: Protocol {
         None
     }
 
+    /// Refuses a tier to a guard that could share no record.
+    #[doc(hidden)]
+    fn check_can_share(&self) -> Result<(), ConfigError> {
+        Ok(())
+    }
+
     /// Readies a guard for a tier. Returns the rules that another node must have for its records to be used.
     #[doc(hidden)]
     fn join_fleet(&mut self) -> Vec<u8>;
@@ -46,7 +53,12 @@ pub trait Portable: Protocol {
 
     /// The value as it is `age` after it was encoded, and its heap size.
     #[doc(hidden)]
-    fn decode_value(&self, bytes: &[u8], age: Duration) -> Option<(Self::Value, usize)>;
+    fn decode_value(
+        &self,
+        key: &Self::Key,
+        bytes: &[u8],
+        age: Duration,
+    ) -> Option<(Self::Value, usize)>;
 
     #[doc(hidden)]
     fn encode_variant_rule(rule: &Self::VariantRule) -> Vec<u8>;

@@ -74,7 +74,7 @@ impl<P: Portable> Format<P> for Version2 {
         let Record { version, age, is_outdated: is_soft_purged, .. } = *record;
         Some(match kind {
             Kind::Entry | Kind::WaitersOnly => {
-                let (value, heap_size) = protocol.decode_value(payload, age)?;
+                let (value, heap_size) = protocol.decode_value(question.key, payload, age)?;
                 let freshness = Freshness::from_fields(timetable.map(Duration::from_millis));
                 let own = protocol.expiry_of(&value, freshness.after(age).fresh_for());
                 let freshness =

@@ -71,7 +71,7 @@ async fn layers_of_any_protocols_share_one_budget() {
         .into_iter()
         .flat_map(|protocol| each_of(&protocol.guard(options.clone(), &origin), 0..4));
     outcomes(requests.collect()).await;
-    assert_eq!((origin.calls(), log.peak(ms(100))), (12, 2));
+    assert_eq!((origin.calls(), log.peak(ms(100))), (4 * PROTOCOLS.len(), 2));
 }
 
 async fn the_key_with_most_waiters_goes_first(protocol: Protocol) {

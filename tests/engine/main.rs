@@ -9,8 +9,10 @@ mod subscriber;
 mod load;
 
 mod bad_days;
+mod batches;
 mod breaker;
 mod budget;
+mod cache;
 mod collapsing;
 mod failure;
 mod invalidation;

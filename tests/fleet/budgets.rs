@@ -14,6 +14,7 @@ use crate::servers::*;
 
 crate::trials!(
     eight_nodes_keep_to_one_rate_and_divide_it_without_redis,
+    calls_that_outlast_a_restart_of_redis_still_count,
     one_busy_node_has_the_whole_rate,
     nodes_keep_to_one_max_concurrent,
     the_rate_is_spent_on_callers_that_are_still_there,
@@ -62,6 +63,22 @@ async fn eight_nodes_keep_to_one_rate_and_divide_it_without_redis() {
         println!("eight nodes, cut off {is_cut}: at most {most} calls a second, {mean} on average");
         assert!(most <= 110 && mean >= 90);
     }
+}
+
+async fn calls_that_outlast_a_restart_of_redis_still_count() {
+    let (mut redis, origin) = (Redis::start().await, Origin::versions(secs(60)));
+    let nodes = nodes(4, &redis.url(), OriginBudget::builder().max_concurrent(4), &origin);
+    for (key, node) in (900..).zip(&nodes) {
+        start(node, key);
+    }
+    sleep(ms(1500)).await;
+    keep_busy(&nodes);
+    for _ in 0..2 {
+        redis.process.kill();
+        redis.restart().await;
+        sleep(secs(3)).await;
+    }
+    assert_eq!(origin.calls(), 4);
 }
 
 async fn one_busy_node_has_the_whole_rate() {

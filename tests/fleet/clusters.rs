@@ -97,8 +97,15 @@ async fn records_and_purges_go_on_while_their_slot_migrates() {
     from.settled().await;
     read(&second, 0..100).await;
 
+    let (finish, finished) = tokio::sync::oneshot::channel();
+    let holder = new_node().await.guard;
+    let (caller, _holder) = (holder.clone(), holder);
+    tokio::spawn(async move { caller.get_with(&600, || finished).await });
+    eventually("a call has its lease", async || from.leases().await.len() == 1).await;
     to.order(&format!("CLUSTER SETSLOT {slot} IMPORTING {from_id}")).await;
     from.order(&format!("CLUSTER SETSLOT {slot} MIGRATING {to_id}")).await;
+    finish.send(String::new()).unwrap();
+    tokio::time::timeout(secs(1), from.settled()).await.expect("a lease ends with its call");
     let records = from.records().await;
     let stages = [&records[..50], &["stampede:{test}:log".into()], &records[50..], &[]];
     for (stage, keys) in (1..).zip(stages) {
@@ -109,6 +116,11 @@ async fn records_and_purges_go_on_while_their_slot_migrates() {
         } else {
             from.order(&format!("MIGRATE 127.0.0.1 {}  0 5000 KEYS {}", to.port, keys.join(" ")))
                 .await;
+        }
+        for _ in 0..20 {
+            read(&second, 500..501).await;
+            first.guard.invalidate(&500).everywhere(secs(10)).await.unwrap();
+            assert_eq!(second.guard.peek(&500), None);
         }
         first.guard.invalidate_tag(format!("tens:{}", stage - 1)).await.unwrap();
         eventually("the purge arrives", async || second.guard.stats().entries == 100 - 10 * stage)

@@ -82,8 +82,8 @@ async fn entries_made_under_other_key_rules_are_never_used() {
 }
 
 async fn the_readers_lifetimes_hold_too() {
-    let redis = Redis::start().await;
     for protocol in PROTOCOLS {
+        let redis = Redis::start().await;
         let origin = Origin::versions(ms(0));
         let ask = async |ttl| {
             let (_rig, guard) = protocol.set_up(

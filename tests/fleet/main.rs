@@ -14,6 +14,7 @@ mod budgets;
 mod clusters;
 mod deploys;
 mod format;
+mod functions;
 mod harness;
 mod invalidation;
 mod leases;
@@ -54,6 +55,7 @@ fn main() {
         clusters::trials,
         deploys::trials,
         format::trials,
+        functions::trials,
         invalidation::trials,
         leases::trials,
         outages::trials,

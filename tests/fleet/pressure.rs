@@ -123,20 +123,28 @@ async fn a_node_rejoins_under_steady_writes() {
 }
 
 async fn a_page_that_is_written_faster_than_it_is_made_is_still_read() {
-    let (redis, origin) = (Redis::start().await, Origin::versions(ms(150)));
-    let nodes = [(); 3].map(|()| node(Protocol::Keyed, &redis.url(), &origin));
-    let read = async |number: u32| {
-        sleep(ms(14) * number).await;
-        if number.is_multiple_of(5) {
-            nodes[0].0.purge(Purge::Key(1)).await;
-        }
-        let began = Instant::now();
-        get(&nodes[number as usize % 3].1, 1).await.unwrap();
-        began.elapsed()
-    };
-    let longest = join_all((0..300).map(read)).await.into_iter().max().unwrap();
-    println!("the longest read of a page that is written 14 times a second took {longest:?}");
-    assert!(longest < secs(1));
+    for has_soft_purges in [false, true] {
+        let (redis, origin) = (Redis::start().await, Origin::versions(ms(150)));
+        let nodes = [(); 3].map(|()| node(Protocol::Keyed, &redis.url(), &origin));
+        let read = async |number: u32| {
+            sleep(ms(14) * number).await;
+            match number % 5 {
+                0 => nodes[0].0.purge(Purge::Key(1)).await,
+                2 if has_soft_purges => nodes[1].0.purge_softly(Purge::Key(1)).await,
+                _ => {}
+            }
+            let began = Instant::now();
+            get(&nodes[number as usize % 3].1, 1).await.unwrap();
+            began.elapsed()
+        };
+        let longest = join_all((0..300).map(read)).await.into_iter().max().unwrap();
+        println!(
+            "a page that is written 14 times a second: {} calls, longest read {longest:?}",
+            origin.calls()
+        );
+        let purges = if has_soft_purges { 120 } else { 60 };
+        assert!(longest < secs(1) && origin.calls() <= purges + 1);
+    }
 }
 
 async fn a_voided_lease_serves_only_the_nodes_that_asked_before_the_purge() {

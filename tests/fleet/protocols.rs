@@ -42,11 +42,12 @@ async fn ask_all(nodes: &[(Rig, Svc)], key: u32) -> Vec<String> {
 }
 
 async fn every_protocol_shares_calls_entries_and_purges() {
-    // One namespace for all three, to show that they do not collide.
-    let redis = Redis::start().await;
+    // One namespace for all, to show that they do not collide. A `Cache` is `keyed`, so it has its own.
+    let redis = [Redis::start().await, Redis::start().await];
     for protocol in PROTOCOLS {
+        let redis = &redis[usize::from(matches!(protocol, Protocol::Cache))];
         let origin = Origin::versions(ms(20));
-        let nodes: [_; 3] = fleet(protocol, &redis, Options::default(), &origin);
+        let nodes: [_; 3] = fleet(protocol, redis, Options::default(), &origin);
         assert_eq!(ask_all(&nodes, 1).await, ["v1"; 30]);
         for (purge, expected) in
             [Purge::Key(1), Purge::Tag(1), Purge::All].into_iter().zip(["v2", "v3", "v4"])
@@ -59,7 +60,7 @@ async fn every_protocol_shares_calls_entries_and_purges() {
         assert_eq!(nodes[1].0.insert(1, "published").await, WarmOutcome::Stored);
         eventually("the insert arrives", async || ask_all(&nodes, 1).await == ["published"; 30])
             .await;
-        let [(newcomer, guard)] = fleet(protocol, &redis, Options::default(), &origin);
+        let [(newcomer, guard)] = fleet(protocol, redis, Options::default(), &origin);
         assert!(newcomer.warm(&guard, [1]).await.is_complete());
         assert_eq!(origin.calls(), 4);
     }

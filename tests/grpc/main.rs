@@ -12,3 +12,4 @@ mod placement;
 mod shop;
 mod statuses;
 mod streaming;
+mod writes;

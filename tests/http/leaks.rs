@@ -416,3 +416,41 @@ async fn a_client_that_a_layer_chooses_for_each_tenant_is_never_taken_for_everyo
         assert_eq!(bodies(&ask_all(&app, tenants).await), ["1", "2"]);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_link_that_sends_its_visitor_back_does_so_from_the_first_click_with_one_call_each() {
+    for has_address in [false, true] {
+        let site = Site::new(readme(), |_, request| match request.uri.path() {
+            "/back" => {
+                let back = request.headers.get("referer").map_or("/", |it| it.to_str().unwrap());
+                response(302, &[("location", back)], ())
+            }
+            _ => response(200, &[], text(&request.headers, "referer")),
+        });
+        let click = |path, visitor: usize| {
+            let (referer, address) = (format!("/from/{visitor}"), format!("10.0.0.{visitor}"));
+            let headers = [
+                ("sec-fetch-mode", "navigate"),
+                ("sec-fetch-site", "same-origin"),
+                ("referer", &referer),
+                ("x-real-ip", &address),
+            ];
+            request(path, &headers[..3 + usize::from(has_address)])
+        };
+        for visitors in [0..1, 1..20] {
+            let got = site.all(visitors.clone().map(|visitor| click("/back", visitor))).await;
+            assert!(
+                visitors
+                    .zip(got)
+                    .all(|(visitor, got)| got.header("location") == format!("/from/{visitor}"))
+            );
+        }
+        assert_eq!(site.calls(), 20);
+        let got = site.all((0..20).map(|visitor| click("/page", visitor))).await;
+        assert_eq!(
+            (&bodies(&got)[1..], site.calls()),
+            (&[""; 19][..], 22),
+            "a page is shared without it"
+        );
+    }
+}

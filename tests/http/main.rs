@@ -12,6 +12,8 @@ mod bad_days;
 mod bodies;
 mod body_keys;
 mod body_memory;
+#[cfg(feature = "reqwest")]
+mod clients;
 mod company;
 mod conditionals;
 mod echo;
@@ -22,6 +24,7 @@ mod leaks;
 mod limits;
 mod lists;
 mod overload;
+mod private;
 mod properties;
 mod public;
 mod readers;

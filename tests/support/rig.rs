@@ -23,8 +23,8 @@ use tonic::Status;
 use tower::util::BoxCloneSyncService;
 use tower::{BoxError, Layer, ServiceExt, service_fn};
 use tower_stampede::{
-    CircuitBreaker, GuardBody, KeepWarm, Keyed, OriginBudget, StampedeGuardLayer, Stats, Tags,
-    WarmOutcome, Warming,
+    Cache, CircuitBreaker, GuardBody, KeepWarm, Keyed, OriginBudget, StampedeGuardLayer, Stats,
+    Tags, WarmOutcome, Warming,
 };
 #[cfg(feature = "grpc")]
 use tower_stampede::{Grpc, Share};
@@ -202,13 +202,15 @@ pub fn readme() -> Options {
 #[derive(Clone, Copy, Debug)]
 pub enum Protocol {
     Keyed,
+    Cache,
     Http,
     #[cfg(feature = "grpc")]
     Grpc,
 }
 
-pub const PROTOCOLS: [Protocol; 2 + cfg!(feature = "grpc") as usize] = [
+pub const PROTOCOLS: [Protocol; 3 + cfg!(feature = "grpc") as usize] = [
     Protocol::Keyed,
+    Protocol::Cache,
     Protocol::Http,
     #[cfg(feature = "grpc")]
     Protocol::Grpc,
@@ -224,6 +226,7 @@ pub enum Purge {
 /// A guard of any protocol.
 pub enum Rig {
     Keyed(StampedeGuardLayer<Keyed<u32, u32, String>>),
+    Cache(Cache<u32, String>),
     Http(StampedeGuardLayer),
     #[cfg(feature = "grpc")]
     Grpc(StampedeGuardLayer<Grpc>),
@@ -232,7 +235,7 @@ pub enum Rig {
 macro_rules! with_guard {
     ($rig:expr, $guard:ident => $action:expr) => {
         match $rig {
-            Rig::Keyed($guard) => $action,
+            Rig::Keyed($guard) | Rig::Cache($guard) => $action,
             Rig::Http($guard) => $action,
             #[cfg(feature = "grpc")]
             Rig::Grpc($guard) => $action,
@@ -244,6 +247,7 @@ impl Rig {
     pub fn wrap(&self, inner: Svc) -> Svc {
         match self {
             Self::Keyed(guard) => Svc::new(guard.layer(inner).map_err(BoxError::from)),
+            Self::Cache(cache) => as_function(cache.clone(), inner),
             Self::Http(guard) => over_http(guard, inner),
             #[cfg(feature = "grpc")]
             Self::Grpc(guard) => over_grpc(guard, inner),
@@ -265,7 +269,9 @@ impl Rig {
             };
         }
         match (purge, self) {
-            (Purge::Key(key), Self::Keyed(guard)) => run!(guard.invalidate(&key)),
+            (Purge::Key(key), Self::Keyed(guard) | Self::Cache(guard)) => {
+                run!(guard.invalidate(&key))
+            }
             (Purge::Key(key), Self::Http(guard)) => run!(guard.invalidate_path(format!("/{key}"))),
             #[cfg(feature = "grpc")]
             (Purge::Key(id), Self::Grpc(guard)) => {
@@ -288,7 +294,7 @@ impl Rig {
 
     pub async fn insert(&self, id: u32, text: &str) -> WarmOutcome {
         match self {
-            Self::Keyed(guard) => guard.insert(id, text.to_owned()).await,
+            Self::Keyed(guard) | Self::Cache(guard) => guard.insert(id, text.to_owned()).await,
             Self::Http(guard) => {
                 guard.insert(http_request(id), Response::new(text.to_owned())).await
             }
@@ -355,12 +361,14 @@ macro_rules! build {
 impl Protocol {
     pub fn rig(self, options: Options) -> Rig {
         match self {
-            Self::Keyed => {
-                let builder = StampedeGuardLayer::keyed(|key: &u32| Some(*key))
+            Self::Keyed | Self::Cache => {
+                let builder = Cache::builder()
                     .share_if(|text: &String| !text.starts_with(PRIVATE))
                     .weigher(String::capacity)
                     .tags(|key, _| tags(*key));
-                Rig::Keyed(build!(builder, options))
+                (if let Self::Keyed = self { Rig::Keyed } else { Rig::Cache })(build!(
+                    builder, options
+                ))
             }
             Self::Http => Rig::Http(build!(StampedeGuardLayer::http(), options)),
             #[cfg(feature = "grpc")]
@@ -382,6 +390,13 @@ impl Protocol {
 
 fn tags(key: u32) -> [String; 2] {
     ["all".into(), format!("key:{key}")]
+}
+
+fn as_function(cache: Cache<u32, String>, inner: Svc) -> Svc {
+    Svc::new(service_fn(move |key| {
+        let (cache, inner) = (cache.clone(), inner.clone());
+        async move { Ok(cache.get_with(&key, move || inner.oneshot(key)).await?) }
+    }))
 }
 
 fn http_request(key: u32) -> Request<Body> {
@@ -462,6 +477,11 @@ macro_rules! for_every_protocol {
             #[tokio::test(start_paused = true)]
             async fn keyed() {
                 super::$test($crate::rig::Protocol::Keyed).await;
+            }
+
+            #[tokio::test(start_paused = true)]
+            async fn cache() {
+                super::$test($crate::rig::Protocol::Cache).await;
             }
 
             #[tokio::test(start_paused = true)]

@@ -37,6 +37,29 @@ impl<P: Protocol> CallGuard<P> {
     }
 }
 
+/// Waits for the turn of a call that no one flight speaks for.
+pub(super) async fn admit_alone(
+    context: &Context<impl Protocol>,
+    route: Route,
+    is_nested: bool,
+    demand: usize,
+) -> Result<OriginPermit, Refusal> {
+    let gate = &context.settings.gate;
+    let admission = if is_nested {
+        Admission::Now(gate.overdraw(route))
+    } else {
+        gate.enter(route, None, demand)?
+    };
+    let permit = match admission {
+        Admission::Now(permit) => permit,
+        Admission::Queued(_place, turn) => {
+            let _queued = context.observer.queued.raise();
+            turn.wait().await?
+        }
+    };
+    permit.confirm().await
+}
+
 /// Makes a call that serves one request, inline and within the budget. Unless it is shed, the
 /// request is counted as `count`.
 pub(in crate::engine) async fn call_alone<F: Future>(
@@ -47,21 +70,7 @@ pub(in crate::engine) async fn call_alone<F: Future>(
 ) -> Result<(F::Output, Option<BodyPermit>), Shed> {
     let (observer, gate) = (&context.observer, &context.settings.gate);
     let tally = observer.tally(count.is_some());
-    let permit = match CallStack::holds_permit_of(gate.budget_id()) {
-        true => Ok(gate.overdraw(route)),
-        false => match gate.enter(route, None, 1) {
-            Ok(Admission::Queued(_place, turn)) => {
-                let _queued = observer.queued.raise();
-                turn.wait().await
-            }
-            Ok(Admission::Now(permit)) => Ok(permit),
-            Err(refusal) => Err(refusal),
-        },
-    };
-    let permit = match permit {
-        Ok(mut permit) => permit.confirm().await.map(|()| permit),
-        refused => refused,
-    };
+    let permit = admit_alone(context, route, CallStack::holds_permit_of(gate.budget_id()), 1).await;
     tally.conclude(if permit.is_ok() { count } else { Some(Count::Shed) });
     let mut permit = permit.map_err(|refusal| context.shed(refusal))?;
     gate.count(&mut permit);

@@ -27,6 +27,9 @@ pub(in crate::engine) struct CallGuard<P: Protocol> {
     pub route: Route,
     /// Whether the shared tier must be asked before the origin is.
     pub asks_tier: bool,
+    /// Whether it is part of a batch, which holds the permit and answers to the breaker.
+    pub is_batched: bool,
+    pub(super) jitter: Option<f64>,
     /// `None` until the call has been admitted, and again once it has ended.
     pub(super) permit: Option<OriginPermit>,
     pub(super) started: Instant,
@@ -53,6 +56,7 @@ impl<P: Protocol> CallGuard<P> {
         flight: Arc<Flight<P>>,
         item: Option<&Item<P>>,
         sequence: Sequence,
+        is_batched: bool,
     ) -> Self {
         let previous = item.and_then(Item::entry).cloned();
         let probe = item.and_then(Item::uncacheable).map_or(0, |it| it.probes.saturating_add(1));
@@ -72,6 +76,8 @@ impl<P: Protocol> CallGuard<P> {
             sequence,
             route,
             asks_tier,
+            is_batched,
+            jitter: None,
             permit: None,
             started,
             previous,
@@ -85,8 +91,8 @@ impl<P: Protocol> CallGuard<P> {
     }
 
     /// Starts the call's clock, since time in the budget's queue is no part of the call's.
-    pub fn start(&mut self, permit: OriginPermit) {
-        (self.permit, self.started, self.is_started) = (Some(permit), Instant::now(), true);
+    pub fn start(&mut self, permit: Option<OriginPermit>) {
+        (self.permit, self.started, self.is_started) = (permit, Instant::now(), true);
     }
 
     /// Ends the call with the origin's response, and returns whether that was stored.
@@ -95,8 +101,10 @@ impl<P: Protocol> CallGuard<P> {
             return false;
         }
         let failure = if let Verdict::Failed(failure) = &verdict { Some(failure) } else { None };
-        failure.inspect(|_| self.context.observer.count(Count::Failure));
-        if self.is_started && failure.is_none_or(P::blames_origin) {
+        failure
+            .filter(|_| !self.is_batched)
+            .inspect(|_| self.context.observer.count(Count::Failure));
+        if self.is_started && !self.is_batched && failure.is_none_or(P::blames_origin) {
             self.context.settings.gate.record(self.flight.key().hash, failure.is_some());
         }
         if let Some(permit) = &mut self.permit {
@@ -234,8 +242,8 @@ impl<P: Protocol> CallGuard<P> {
                 false => self.is_setback = true,
             }
         }
-        let now = Instant::now();
-        let freshness = Freshness::new(expiry, lifetimes, now - self.started, self.context.draw());
+        let (now, jitter) = (Instant::now(), self.jitter.unwrap_or_else(|| self.context.draw()));
+        let freshness = Freshness::new(expiry, lifetimes, now - self.started, jitter);
         let keep = freshness.is_some_and(|it| {
             P::can_revalidate(&value) || it.stage(Duration::ZERO) != Stage::Expired
         });
@@ -316,7 +324,11 @@ impl<P: Protocol> CallGuard<P> {
                 Err(Reason::Invalidated)
             };
             is_stored = stored.is_ok();
-            let Some(source) = source else { return CallEnd::LookAgain(None) };
+            // They would not find an entry that was not stored.
+            let is_served = matches!(entry.stage(Duration::ZERO), Stage::Fresh | Stage::Stale);
+            let Some(source) = source.or((is_served && !is_stored).then_some(Source::Stale)) else {
+                return CallEnd::LookAgain(None);
+            };
             CallEnd::Answered(
                 Answer { entry: entry.clone(), variant_rule, purged_at, source },
                 stored,

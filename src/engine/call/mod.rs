@@ -1,8 +1,9 @@
 //! One call to the origin: it asks the [`tier`], waits for [`admission`], runs under a
 //! [`supervisor`], may [`offer`] a body that is still arriving, and ends through its [`guard`].
-//! This file is the call as a protocol sees it.
+//! Several may go as one [`batch`]. This file is the call as a protocol sees it.
 
 mod admission;
+mod batch;
 mod guard;
 mod lateness;
 mod offer;
@@ -18,6 +19,7 @@ use futures_util::future::BoxFuture;
 use tokio::sync::oneshot;
 
 pub(super) use self::admission::call_alone;
+pub(crate) use self::batch::{BatchMember, BatchTrace, call_for_batch};
 pub(super) use self::guard::CallGuard;
 pub(super) use self::stack::CallStack;
 pub(super) use self::supervisor::{Purpose, flight_id, task_of};
@@ -37,6 +39,9 @@ pub(crate) trait Fill<P: Protocol>: Send + 'static {
 
     /// Whether the call must not see its leader's task-locals, and so always gets a task of its own.
     const HIDES_TASK_LOCALS: bool;
+
+    /// Hears that its request is about to wait for another's call.
+    fn begin_waiting(&mut self) {}
 
     /// Calls the origin, then settles `call` and replies to it, in either order.
     fn run(self, call: &mut Call<P, Self::Response>) -> impl Future<Output = ()> + Send;

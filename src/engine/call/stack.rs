@@ -28,6 +28,26 @@ impl CallStack {
         CURRENT.scope(Self { flight, budget, caller }, call)
     }
 
+    pub fn current() -> Option<Self> {
+        CURRENT.try_with(Self::clone).ok()
+    }
+
+    /// Runs `call` inside all of `stacks`, of which there must be one.
+    pub fn enter_all<F: Future>(
+        stacks: Vec<&Self>,
+        call: F,
+    ) -> impl Future<Output = F::Output> + use<F> {
+        let joined =
+            stacks.into_iter().flat_map(Self::calls).fold(None, |below: Option<Self>, it| {
+                Some(Self { caller: below.map(Arc::new), ..*it })
+            });
+        CURRENT.scope(joined.expect("a call has a stack"), call)
+    }
+
+    fn calls(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |call| call.caller.as_deref())
+    }
+
     pub fn is_inside_a_call() -> bool {
         Self::any(|_| true)
     }
@@ -41,8 +61,6 @@ impl CallStack {
     }
 
     fn any(test: impl Fn(&Self) -> bool) -> bool {
-        let search =
-            |top: &Self| std::iter::successors(Some(top), |call| call.caller.as_deref()).any(test);
-        CURRENT.try_with(search).unwrap_or(false)
+        CURRENT.try_with(|top| top.calls().any(test)).unwrap_or(false)
     }
 }

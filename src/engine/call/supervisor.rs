@@ -16,7 +16,7 @@ use super::stack::{CallStack, FlightId};
 use super::{Call, Fill, Reply};
 use crate::engine::context::{Context, Handle};
 use crate::engine::entry::RefreshError;
-use crate::engine::flight::{CallEnd, Flight, State};
+use crate::engine::flight::{Flight, State};
 use crate::engine::miss::Verdict;
 use crate::engine::store::{Item, Marker};
 use crate::engine::warm::carry_warm_request;
@@ -67,6 +67,7 @@ pub(in crate::engine) fn task_of<P: Protocol, F: Fill<P>>(
         flight,
         sequence: call.guard.sequence,
         route: call.guard.route,
+        is_batched: call.guard.is_batched,
         cause,
     };
     let task = async move {
@@ -78,7 +79,7 @@ pub(in crate::engine) fn task_of<P: Protocol, F: Fill<P>>(
             yield_until_spawned().await;
         }
         let (observer, started) = (&supervisor.context.observer, call.guard.started);
-        let in_flight = observer.begin_origin_call();
+        let in_flight = (!supervisor.is_batched).then(|| observer.begin_origin_call());
         cause.inspect(|cause| observer.count(Count::Refresh(*cause)));
         let panic = {
             // Both futures are large, so they are pinned where they are made.
@@ -102,10 +103,7 @@ pub(in crate::engine) fn task_of<P: Protocol, F: Fill<P>>(
     let task = building(context.clone(), task);
     let task =
         carry_warm_request(CallStack::enter(Some(id), budget, task).instrument(span.or_current()));
-    match &context.settings.carry {
-        Some(carry) => carry(task),
-        None => task,
-    }
+    context.settings.carried(task)
 }
 
 /// A leader polls its call once and then spawns it, so one pause moves the call to a task of its own.
@@ -124,6 +122,10 @@ async fn yield_until_spawned() {
 impl<P: Protocol, R> Call<P, R> {
     /// Returns whether the call may go to the origin.
     async fn gain_permit(&mut self, is_refresh: bool) -> bool {
+        if self.guard.is_batched {
+            self.guard.start(None);
+            return !is_refresh || Box::pin(self.guard.ask_before_refresh(&self.lifetimes)).await;
+        }
         let admitted = match self.guard.permit.take() {
             Some(permit) => Some(Ok(permit)),
             None if is_refresh => {
@@ -132,20 +134,17 @@ impl<P: Protocol, R> Call<P, R> {
             None => self.guard.admit().await,
         };
         let confirmed = match admitted {
-            Some(Ok(mut permit)) => tokio::select! {
+            Some(Ok(permit)) => tokio::select! {
                 biased;
-                confirmed = permit.confirm() => confirmed.map(|()| permit),
+                confirmed = permit.confirm() => confirmed,
                 () = self.guard.flight.until(|state| (!state.is_attended()).then_some(())), if !is_refresh => return false,
             },
             Some(Err(refusal)) => Err(refusal),
             None => return false,
         };
         match confirmed {
-            Ok(permit) => self.guard.start(permit),
-            Err(refusal) => {
-                self.guard.end(|_, _| CallEnd::Refused(refusal));
-                self.send(Reply::Refused(refusal));
-            }
+            Ok(permit) => self.guard.start(Some(permit)),
+            Err(refusal) => self.refuse(refusal),
         }
         self.guard.permit.is_some()
     }
@@ -156,6 +155,7 @@ struct Supervisor<P: Protocol> {
     flight: Arc<Flight<P>>,
     sequence: Sequence,
     route: Route,
+    is_batched: bool,
     cause: Option<Cause>,
 }
 
@@ -177,7 +177,7 @@ impl<P: Protocol> Supervisor<P> {
                 self.flight.read(|state| (state.is_attended(), self.is_useful(state, is_overdue)));
             // A call holds a background permit only while nobody waits for it.
             background = if !is_attended && is_useful {
-                background.or_else(|| pool.try_enter())
+                background.or_else(|| pool.try_enter_as(self.is_batched))
             } else {
                 None
             };

@@ -29,16 +29,22 @@ impl<P: Protocol> CallGuard<P> {
         }
     }
 
-    /// Asks before a refresh, and takes a permit if the origin is to be called and has room now.
-    pub(super) async fn prepare_refresh(&mut self, lifetimes: &Lifetimes) -> Option<OriginPermit> {
+    /// Returns whether the origin is to be called.
+    pub(super) async fn ask_before_refresh(&mut self, lifetimes: &Lifetimes) -> bool {
         let context = self.context.clone();
         if self.asks_tier {
             tokio::select! {
                 () = self.ask_tier(lifetimes) => {}
-                () = context.background.cancelled() => return None,
+                () = context.background.cancelled() => return false,
             }
         }
-        (!self.has_ended).then_some(())?;
+        !self.has_ended
+    }
+
+    /// Asks before a refresh, and takes a permit if the origin is to be called and has room now.
+    pub(super) async fn prepare_refresh(&mut self, lifetimes: &Lifetimes) -> Option<OriginPermit> {
+        self.ask_before_refresh(lifetimes).await.then_some(())?;
+        let context = &self.context;
         let permit = context.settings.gate.try_enter(self.route, self.flight.key().hash);
         if permit.is_none() {
             // The pause spares the tier the same question from every request.

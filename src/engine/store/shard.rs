@@ -1,9 +1,9 @@
 //! One shard's entries, flights and indexes, which one lock guards.
 
-use std::borrow::Borrow;
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use equivalent::Equivalent;
 use tokio::time::Instant;
 
 use super::setbacks::{FirstSetbacks, Setback};
@@ -171,11 +171,8 @@ impl<P: Protocol> Shard<P> {
 
     /// Looks a key up for a request.
     #[inline]
-    pub fn get<Q: Eq + ?Sized>(&self, hash: u64, key: &Q) -> Option<&Item<P>>
-    where
-        P::Key: Borrow<Q>,
-    {
-        let item = self.items.get(hash).filter(|item| item.key().borrow() == key)?;
+    pub fn get<Q: Equivalent<P::Key> + ?Sized>(&self, hash: u64, key: &Q) -> Option<&Item<P>> {
+        let item = self.items.get(hash).filter(|item| key.equivalent(item.key()))?;
         if let Some(entry) = item.entry().filter(|entry| entry.sequence < self.soft_purged_before) {
             entry.set_soft_purged();
         }

@@ -21,6 +21,8 @@ pub(crate) fn empty_body<B: 'static>() -> Option<fn() -> B> {
         of::<axum::body::Body, B>(),
         #[cfg(feature = "grpc")]
         of::<tonic::body::Body, B>(),
+        #[cfg(feature = "reqwest")]
+        of::<reqwest::Body, B>(),
         of::<String, B>(),
         of::<Empty<Bytes>, B>(),
         of::<Full<Bytes>, B>(),

@@ -152,6 +152,7 @@ impl<'a, D: Dialect, B: Body<Data = Bytes, Error: Into<BoxError>>, R>
             D::IS_DATED.then_some(Duration::ZERO),
         );
         stored.has_inner_lifetimes = self.has_inner_lifetimes;
+        stored.is_private = self.request.admitted.is_private;
         stored.is_for_anyone = self.request.audience == Audience::Anyone;
         stored
     }

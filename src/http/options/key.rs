@@ -3,7 +3,6 @@
 use std::any::type_name;
 use std::panic::Location;
 use std::sync::Arc;
-use std::time::Duration;
 
 use http::HeaderName;
 use http::request::Parts;
@@ -67,6 +66,25 @@ impl<T: KeyOptions> Builder<T> {
     /// ```
     pub fn public(self) -> Self {
         self.set_mode("public", Mode::Public)
+    }
+
+    /// Declares that the key tells every user apart, which makes this a private cache (RFC 9111) for each.
+    ///
+    /// It keys on `Authorization`; name a session with `key_on_cookie` or [`add_to_key`](Self::add_to_key).
+    /// For a request that names a user, `private` responses are kept and `no-cache` ones are revalidated by
+    /// one call. Every response is marked `private` for the caches downstream, and loses its
+    /// `Cache-Groups` and targeted fields.
+    ///
+    /// ```
+    /// # use tower_stampede::StampedeGuardLayer;
+    /// # let guard = StampedeGuardLayer::http().build();
+    /// let per_user = guard.derive().private().key_on_cookie("session").build();
+    /// ```
+    pub fn private(mut self) -> Self {
+        let rules = self.target.key_rules();
+        rules.record(Effect::Widens, "private", "", 0);
+        rules.is_private = true;
+        self.key_on_header("authorization").refuse_private_by_vary()
     }
 
     /// Adds to the key what tells callers apart, such as a user in an extension. A request for which
@@ -159,10 +177,21 @@ impl<T: KeyOptions> Builder<T> {
         self
     }
 
-    fn set_mode(mut self, option: &'static str, mode: Mode) -> Self {
+    pub(in crate::http) fn set_mode(mut self, option: &'static str, mode: Mode) -> Self {
         let rules = self.target.key_rules();
         rules.record(Effect::Widens, option, "", 0);
         rules.target.query.mode = mode;
+        self.refuse_private_by_vary()
+    }
+
+    fn refuse_private_by_vary(mut self) -> Self {
+        let rules = self.target.key_rules();
+        if rules.is_private && rules.mode() == Mode::TrustVary {
+            self.reject(
+                "private",
+                "under `trust_vary` a session cookie is not in the key, so users would share pages",
+            );
+        }
         self
     }
 
@@ -290,12 +319,6 @@ impl<T: UrlOptions> Builder<T> {
     /// `public`, `s-maxage` or `must-revalidate`. Errors that state a lifetime are kept.
     pub fn trust_vary(self) -> Self {
         self.set_mode("trust_vary", Mode::TrustVary)
-    }
-
-    /// How long a 300, 404, 405, 410 or 414 that states no lifetime is kept. By default it is not.
-    pub fn negative_ttl(mut self, ttl: Duration) -> Self {
-        self.lifetimes.negative_ttl = Some(ttl);
-        self
     }
 }
 

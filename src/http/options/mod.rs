@@ -13,7 +13,7 @@ use super::request::Names;
 use crate::{Builder, StampedeGuardLayer};
 
 impl StampedeGuardLayer<Http> {
-    /// Starts a guard for an HTTP server or client.
+    /// Starts a guard for an HTTP server or proxy. A client has [`http_client`](Self::http_client).
     ///
     /// It guards GET and HEAD. The call that serves everyone is given nothing of one caller: a
     /// request with a session cookie, credentials or an extension of an unknown type bypasses, and

@@ -1,7 +1,7 @@
 //! What each cookie means for the key.
 
-use http::HeaderMap;
 use http::header::COOKIE;
+use http::{HeaderMap, HeaderValue};
 
 use super::Mode;
 use super::names::{NamePattern, is_listed, name_of};
@@ -43,6 +43,12 @@ impl CookieRules {
         }
     }
 
+    pub(super) fn has_all_keyed(&self, headers: &HeaderMap) -> bool {
+        let has =
+            |pattern: &NamePattern| cookies(headers).any(|pair| pattern.matches(name_of(pair)));
+        !self.keyed.is_empty() && self.keyed.iter().all(has)
+    }
+
     /// The keyed cookies, in the order of the options that name them.
     pub(super) fn keyed<'a>(&self, headers: &'a HeaderMap) -> impl Iterator<Item = &'a [u8]> {
         self.keyed
@@ -54,6 +60,11 @@ impl CookieRules {
 /// Each `name=value`, over all lines.
 pub(crate) fn cookies(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
     headers.get_all(COOKIE).into_iter().flat_map(|line| split(line.as_bytes(), b";"))
+}
+
+/// Whether a `Set-Cookie` is that of a CDN, a load balancer or the like, and not the origin's.
+pub(crate) fn sets_tracking_cookie(line: &HeaderValue) -> bool {
+    is_tracking_cookie(name_of(line.as_bytes().trim_ascii()))
 }
 
 /// The name in `name=value`, if it is safe to log. A cookie with no name is all value, and so is a

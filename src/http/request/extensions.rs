@@ -120,6 +120,7 @@ fn is_neutral(krate: &str, item: &str) -> bool {
             | ("axum", "OriginalUri" | "MatchedPath" | "MatchedNestedPath" | "NestedPath" | "UrlParams")
             | ("axum_core", "DefaultBodyLimitKind")
             | ("hyper", "OnUpgrade" | "HeaderCaseMap" | "OriginalHeaderOrder")
+            | ("reqwest", "RequestConfig")
             | ("tonic", "GrpcMethod")
             | ("tower_http", "RequestId")
             | ("tracing", "Span")

@@ -104,12 +104,22 @@ impl HeaderRules {
                 .any(|it| (by_wildcard || !it.is_open) && it.matches(name.as_bytes()))
         };
         match (usual, mode) {
-            (Credential, Mode::Default | Mode::TrustVary) if ignores(false) => Neutral,
+            (Credential, Mode::Default | Mode::TrustVary) | (Credential | Cookie, Mode::Client)
+                if ignores(false) =>
+            {
+                Neutral
+            }
             (Keyed | Essential | OriginalUrl | Withheld | Address(_) | AcceptEncoding, _)
                 if mode == Mode::TrustVary || ignores(true) =>
             {
                 Neutral
             }
+            // It comes with the trace context, and differs as often.
+            (Withheld, Mode::Client) if name == "baggage" => Neutral,
+            (
+                Credential | Cookie | OriginalUrl | Withheld | Address(_) | AcceptEncoding,
+                Mode::Client,
+            ) => Keyed,
             (Keyed, Mode::Public) => Withheld,
             (role, _) => role,
         }
@@ -223,7 +233,7 @@ impl KeyRules {
 
 /// Whether a header that the guard does not know, such as `X-Api-Key`, looks like a credential.
 #[inline]
-fn names_a_secret(name: &str) -> bool {
+pub(super) fn names_a_secret(name: &str) -> bool {
     !name.starts_with("accept")
         && ["key", "token", "auth", "session", "secret"].iter().any(|word| name.contains(word))
 }

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
-use http::header::{ACCEPT_ENCODING, AUTHORIZATION, COOKIE, PROXY_AUTHORIZATION};
+use http::header::{ACCEPT_ENCODING, AUTHORIZATION, COOKIE, PROXY_AUTHORIZATION, REFERER};
 use http::request::Parts;
 use http::{HeaderMap, Method};
 use http_body::Body;
@@ -12,7 +12,7 @@ use http_body::Body;
 use super::address::Carriers;
 use super::cookies::{CookieRole, cookies};
 use super::extensions::write_peer_identity;
-use super::headers::{HeaderRole, Scan};
+use super::headers::{HeaderRole, Scan, names_a_secret};
 use super::{KeyRules, Mode, Target, encoding};
 use crate::http::response::{Directives, Stored, Vary};
 use crate::observe::Reason;
@@ -24,6 +24,8 @@ const LONGEST_KEY: usize = 16 << 10;
 pub(crate) struct Admitted {
     /// The mode that its headers are treated in.
     pub mode: Mode,
+    /// Its key holds all that says who its one user is.
+    pub is_private: bool,
     pub carriers: Carriers,
     pub is_head: bool,
     pub is_conditional: bool,
@@ -101,6 +103,8 @@ impl KeyRules {
         let is_head = request.method == Method::HEAD;
         Ok(Admitted {
             mode,
+            is_private: mode == Mode::Client
+                || (self.is_private && self.names_a_user(&request.headers)),
             carriers,
             is_head,
             is_conditional,
@@ -109,6 +113,30 @@ impl KeyRules {
             has_parts_taken_off,
             url_length,
         })
+    }
+
+    /// Whether a request has a credential that is keyed, every cookie that is, or an addition to its key.
+    fn names_a_user(&self, request: &HeaderMap) -> bool {
+        let is_credential = |name: &str| names_a_secret(name) && self.headers.keys_on(name);
+        !self.target.additions.is_empty()
+            || request.keys().any(|name| is_credential(name.as_str()))
+            || self.cookies.has_all_keyed(request)
+    }
+
+    /// The `Referer` that the default rules would take off, if a browser says that it is the page of this
+    /// site on which its visitor followed a link.
+    pub(crate) fn referer_of_click<'a>(
+        &self,
+        request: &'a HeaderMap,
+        admitted: Admitted,
+    ) -> Option<&'a [u8]> {
+        (admitted.has_parts_taken_off && self.mode() == Mode::Default).then_some(())?;
+        let is_click = request.get("sec-fetch-mode")? == "navigate"
+            && request.get("sec-fetch-site")? == "same-origin";
+        let mut lines = request.get_all(REFERER).into_iter();
+        let referer = lines.next().filter(|_| is_click && lines.next().is_none())?;
+        (self.headers.role(REFERER.as_str(), admitted.mode) == HeaderRole::Withheld)
+            .then_some(referer.as_bytes())
     }
 
     /// Under `public`, `add_to_key` speaks only for an extension that it reads.

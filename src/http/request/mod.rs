@@ -20,7 +20,7 @@ mod target;
 mod tracking;
 
 pub(super) use self::address::Carriers;
-pub(super) use self::cookies::{CookieRole, cookies, loggable_name};
+pub(super) use self::cookies::{CookieRole, cookies, loggable_name, sets_tracking_cookie};
 pub(super) use self::extensions::HiddenExtension;
 pub(super) use self::filter::PathPattern;
 pub(super) use self::headers::HeaderRole;

@@ -27,7 +27,7 @@ impl QueryRules {
         let is_tracking = || match self.mode {
             Mode::Default => is_click_id(name),
             Mode::Public => is_click_id(name) || starts_with_ignore_case(name, "utm_"),
-            Mode::TrustVary => false,
+            Mode::TrustVary | Mode::Client => false,
         };
         (is_listed(name, &self.ignored) || self.only.as_ref().map_or_else(is_tracking, |only| !is_listed(name, only)))
             && !is_listed(name, &self.keyed)

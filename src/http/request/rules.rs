@@ -7,6 +7,7 @@ use super::extensions::ExtensionRules;
 use super::filter::Filter;
 use super::headers::HeaderRules;
 use super::target::TargetRules;
+use crate::http::response::PrivateMarker;
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) enum Mode {
@@ -14,6 +15,8 @@ pub(crate) enum Mode {
     Default,
     Public,
     TrustVary,
+    /// Every part is keyed, but for the neutral headers.
+    Client,
 }
 
 #[derive(Clone, Default)]
@@ -24,6 +27,9 @@ pub struct KeyRules {
     pub(crate) headers: HeaderRules,
     pub(crate) cookies: CookieRules,
     pub(crate) extensions: ExtensionRules,
+    /// Whether the user has said that keys tell every user apart.
+    pub(crate) is_private: bool,
+    pub(crate) private_marker: Option<PrivateMarker>,
     /// The options that were set, by which two layers' rules are compared.
     options: Vec<KeyOption>,
     /// Keeps these rules' entries apart from those of other rules on the same store.

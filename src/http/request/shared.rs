@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use http::header::{ACCEPT_ENCODING, COOKIE, RANGE};
+use http::header::{ACCEPT_ENCODING, COOKIE, RANGE, REFERER};
 use http::request::Parts;
 use http::{HeaderValue, Uri};
 
@@ -34,6 +34,8 @@ pub(crate) struct KeyedRequest {
     pub head: Parts,
     pub admitted: Admitted,
     pub audience: Audience,
+    /// Its `Referer` is in its key, and so stays in the shared call.
+    pub has_own_referer: bool,
     /// What the rules wrote, then the body if that is keyed, then the audience.
     pub key: Arc<[u8]>,
     pub content: Range<usize>,
@@ -55,6 +57,11 @@ impl KeyedRequest {
     /// Its body, if that is keyed.
     pub fn content(&self) -> &[u8] {
         &self.key[self.content.clone()]
+    }
+
+    /// Its URL, and its body if that is keyed.
+    pub fn url(&self) -> [&[u8]; 2] {
+        [&self.key[..self.admitted.url_length], self.content()]
     }
 
     pub fn may_store(&self) -> bool {
@@ -110,7 +117,9 @@ impl KeyedRequest {
             };
             let stays = self.spared.contains(&number)
                 || match part {
-                    Part::Header(name) => is_varied(name),
+                    Part::Header(name) => {
+                        is_varied(name) || (self.has_own_referer && name == REFERER)
+                    }
                     Part::Address(carrier) => is_varied(carrier.name()),
                     _ => false,
                 };

@@ -60,6 +60,14 @@ impl Directives {
         directives
     }
 
+    /// As a private cache reads them. It may keep what must be revalidated, which has no lifetime.
+    pub fn for_private_cache(mut self, headers: &HeaderMap) -> Self {
+        if self.no_cache || (has_only_pragma_no_cache(headers) && !self.is_targeted) {
+            (self.max_age, self.must_revalidate) = (Some(Duration::ZERO), true);
+        }
+        Self { s_maxage: None, proxy_revalidate: false, private: false, no_cache: false, ..self }
+    }
+
     /// The age from which a request, such as a browser's reload, wants no stored response.
     pub fn oldest_acceptable(request: &HeaderMap) -> Option<Duration> {
         let directives = Self::from_cache_control(request);

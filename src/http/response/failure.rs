@@ -1,17 +1,18 @@
 //! A failure as waiters get it.
 
+use std::any::Any;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::Response;
+use http::{HeaderMap, Response, StatusCode};
 use tokio::time::Instant;
 
 use super::{Stored, Vary};
-use crate::CacheStatus;
 use crate::http::GuardBody;
 use crate::http::dialect::Dialect;
 use crate::http::request::KeyedRequest;
 use crate::http::status::Reporting;
+use crate::{CacheStatus, Error};
 
 pub struct Failure {
     /// What any waiter may see.
@@ -19,6 +20,8 @@ pub struct Failure {
     /// The response itself, if it is for sharing.
     whole: Option<Stored>,
     variant: Option<(Vary, Arc<[u8]>)>,
+    /// What the call met in place of a response, if waiters can have it.
+    pub(crate) error: Option<Error>,
     arrived: Instant,
     pub(crate) retry_after: Option<Duration>,
 }
@@ -26,7 +29,19 @@ pub struct Failure {
 impl Failure {
     pub(crate) fn bare<D: Dialect>(summary: Response<()>) -> Self {
         let retry_after = D::retry_after(summary.headers());
-        Self { summary, retry_after, whole: None, variant: None, arrived: Instant::now() }
+        Self {
+            summary,
+            retry_after,
+            whole: None,
+            variant: None,
+            error: None,
+            arrived: Instant::now(),
+        }
+    }
+
+    /// For a call that gave no response.
+    pub(crate) fn of_error<D: Dialect>(error: Option<Error>) -> Self {
+        Self { error, ..Self::bare::<D>(D::summarize(StatusCode::BAD_GATEWAY, &HeaderMap::new())) }
     }
 
     pub(crate) fn whole<D: Dialect>(
@@ -68,4 +83,17 @@ impl Failure {
         }
         response
     }
+}
+
+/// A service's error as waiters can have it, where the dialect says that they can.
+pub(crate) fn shared_error<D: Dialect>(error: &dyn Any) -> Option<Error> {
+    error.downcast_ref().filter(|_| D::HAS_SHARED_ERRORS).cloned()
+}
+
+/// The reverse of [`shared_error`].
+pub(crate) fn service_error<D: Dialect, E: 'static>(
+    error: impl FnOnce() -> Option<Error>,
+) -> Option<E> {
+    let mut error = D::HAS_SHARED_ERRORS.then(error)?;
+    (&mut error as &mut dyn Any).downcast_mut::<Option<E>>()?.take()
 }

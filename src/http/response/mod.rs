@@ -4,6 +4,7 @@
 
 mod conditional;
 mod directives;
+mod downstream;
 mod failure;
 mod lifetime;
 mod replica;
@@ -16,12 +17,14 @@ mod vary;
 
 pub(super) use self::conditional::{make_plain, tailor};
 pub(super) use self::directives::Directives;
-pub(super) use self::failure::Failure;
+pub(crate) use self::downstream::PrivateMarker;
+pub(super) use self::failure::{Failure, service_error, shared_error};
 pub(super) use self::revalidation::{add_validators, freshen};
 pub use self::sharing::Share;
 pub(super) use self::sharing::{Exchange, Judgement, Sharing, is_endless};
 pub(crate) use self::stored::Stored;
 pub(super) use self::stored::shareable_fields;
 pub use self::tags::Tags;
-pub(super) use self::tags::{group_label, groups};
+pub(super) use self::tags::group_label;
+pub(crate) use self::tags::groups_to_invalidate;
 pub(super) use self::vary::Vary;

@@ -14,7 +14,7 @@ use super::{Directives, Vary, tags};
 use crate::Reason;
 use crate::freshness::{Expiry, Lifetime};
 use crate::http::dialect::Dialect;
-use crate::http::request::{KeyedRequest, Mode, host_of};
+use crate::http::request::{KeyedRequest, Mode, host_of, sets_tracking_cookie};
 use crate::http::syntax::{contains_ignore_case, starts_with_ignore_case};
 use crate::http::{MOST_HEADERS, Rules};
 use crate::label::Label;
@@ -48,6 +48,8 @@ pub(crate) struct Exchange<'a> {
     pub host: &'a [u8],
     pub trusts_vary: bool,
     pub is_public: bool,
+    /// The response is for one user, so the rules of a private cache hold.
+    pub is_private: bool,
     /// The request was sent with credentials that are not in its key.
     pub is_authorized: bool,
     /// The time from the request to the response's headers.
@@ -67,6 +69,7 @@ impl<'a> Exchange<'a> {
             host: host_of(&request.head.uri, request.head.headers.get(HOST)),
             trusts_vary,
             is_public: request.admitted.mode == Mode::Public,
+            is_private: request.admitted.is_private,
             is_authorized: trusts_vary && request.admitted.has_credentials,
             delay: Duration::ZERO,
             tier_time: None,
@@ -76,7 +79,7 @@ impl<'a> Exchange<'a> {
 
     /// For a response that another node has shared, and whose request has passed the same key rules.
     #[cfg(feature = "tier")]
-    pub fn of_stored<D: Dialect>(response: &Parts) -> Self {
+    pub fn of_stored<D: Dialect>(response: &Parts, is_private: bool) -> Self {
         let (is_public, is_authorized, has_fallback, delay, tier_time) = Default::default();
         let status = D::status(response);
         Self {
@@ -84,6 +87,7 @@ impl<'a> Exchange<'a> {
             host: b"",
             trusts_vary: true,
             is_public,
+            is_private,
             is_authorized,
             delay,
             tier_time,
@@ -121,7 +125,10 @@ impl Judgement {
 
 impl Rules {
     pub(crate) fn judge(&self, response: &Parts, exchange: &Exchange) -> Judgement {
-        let directives = Directives::of_response(&response.headers, &self.targeted_fields);
+        let mut directives = Directives::of_response(&response.headers, &self.targeted_fields);
+        if exchange.is_private {
+            directives = directives.for_private_cache(&response.headers);
+        }
         let dating = Dating::of(&response.headers, &directives, exchange);
         let stated = match response.extensions.get() {
             Some(&Share::For(total)) => Some(Lifetime::Stated { total, spent: exchange.delay }),
@@ -169,14 +176,22 @@ fn sharing(
         directives.public || directives.must_revalidate || directives.s_maxage.is_some();
     // `max-age=0, must-revalidate` is another spelling of `no-cache`.
     let is_never_fresh = match expiry.lifetime {
+        _ if exchange.is_private => false,
         Lifetime::Stated { total, .. } => {
             total.is_zero() && expiry.stale_while_revalidate == Some(Duration::ZERO)
         }
         _ => has_only_pragma_no_cache(headers) && !directives.is_targeted,
     };
-    // Load balancers add `no-cache="set-cookie"` by themselves, so it takes the handler's word too.
-    let withholds_cookie = directives.private_headers.contains(&SET_COOKIE)
-        && (directives.public || directives.s_maxage.or(directives.max_age).is_some());
+    let is_for_caching = directives.public || directives.s_maxage.or(directives.max_age).is_some();
+    let withholds_cookie = match exchange.is_private {
+        // A cookie of the origin's own may open a session, which each caller must have for itself.
+        true => {
+            (is_for_caching && directives.max_age != Some(Duration::ZERO))
+                || headers.get_all(SET_COOKIE).iter().all(sets_tracking_cookie)
+        }
+        // Load balancers add `no-cache="set-cookie"` by themselves, so it takes the handler's word too.
+        false => is_for_caching && directives.private_headers.contains(&SET_COOKIE),
+    };
     let objections = [
         (headers.contains_key(SET_COOKIE) && !withholds_cookie, Reason::SetCookie),
         (directives.private || response.extensions.get() == Some(&Share::Never), Reason::Private),

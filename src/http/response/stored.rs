@@ -33,6 +33,8 @@ pub struct Stored {
     pub(crate) is_head_only: bool,
     /// It was warmed or inserted, and so suits a request with any address or none.
     pub(crate) is_for_anyone: bool,
+    /// It was kept by the rules of a private cache.
+    pub(crate) is_private: bool,
     /// A guard further in gave it its lifetimes.
     pub(crate) has_inner_lifetimes: bool,
     /// The handler's extensions, kept for a 304 that does not repeat them.
@@ -73,6 +75,7 @@ impl Stored {
             age_when_stored: Duration::ZERO,
             is_head_only: false,
             is_for_anyone: false,
+            is_private: false,
             has_inner_lifetimes: false,
             tags: response.extensions.get().cloned(),
             share: response.extensions.get().copied(),

@@ -9,7 +9,9 @@ use crate::http::request::host_label;
 use crate::http::syntax::joined;
 use crate::label::{Label, LabelKind, MOST_TAGS, field};
 
-const CACHE_GROUPS: HeaderName = HeaderName::from_static("cache-groups");
+pub(super) const CACHE_GROUPS: HeaderName = HeaderName::from_static("cache-groups");
+pub(super) const CACHE_GROUP_INVALIDATION: HeaderName =
+    HeaderName::from_static("cache-group-invalidation");
 
 /// A response extension that tags the response, for
 /// [`invalidate_tag`](crate::StampedeGuardLayer::invalidate_tag).
@@ -52,8 +54,16 @@ pub(crate) fn group_label(tag: &str, host: &[u8]) -> Label {
     }
 }
 
+/// The tags that the response to a write names.
+pub(crate) fn groups_to_invalidate(response: &HeaderMap) -> Vec<String> {
+    groups(response, CACHE_GROUP_INVALIDATION).unwrap_or_else(|| {
+        tracing::warn!("ignored a Cache-Group-Invalidation header that is not a list of strings");
+        Vec::new()
+    })
+}
+
 /// Reads a list of strings, whose quotes people often leave out. `None` if it is malformed.
-pub(crate) fn groups(headers: &HeaderMap, field: HeaderName) -> Option<Vec<String>> {
+fn groups(headers: &HeaderMap, field: HeaderName) -> Option<Vec<String>> {
     let Some(text) = joined(headers, field) else { return Some(Vec::new()) };
     let name = |member| match member {
         ListEntry::Item(item) => match item.bare_item {
