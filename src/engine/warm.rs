@@ -58,7 +58,12 @@ impl<P: Protocol> WarmRequest<P> {
     /// Only the first request to reach the engine counts. Those that its handler makes are ordinary.
     #[inline]
     pub(super) fn current(engine: usize) -> Option<Arc<Self>> {
-        let warm = CURRENT.try_with(Arc::clone).ok()?.downcast::<Self>().ok()?;
+        CURRENT.try_with(|warm| Self::if_unclaimed(warm, engine)).ok()?
+    }
+
+    #[cold]
+    fn if_unclaimed(warm: &Arc<dyn Any + Send + Sync>, engine: usize) -> Option<Arc<Self>> {
+        let warm = warm.clone().downcast::<Self>().ok()?;
         (warm.engine == engine && lock(&warm.position).is_none()).then_some(warm)
     }
 

@@ -45,7 +45,7 @@ impl Audiences {
     pub fn new() -> Self {
         let [a, b, c, d] = rand::random();
         let hasher = ahash::RandomState::with_seeds(a, b, c, d);
-        let (urls, routes) = (Table::new(hasher.clone()), Table::new(hasher.clone()));
+        let (urls, routes) = (Table::new(), Table::new());
         Self {
             has_warmed: false.into(),
             urls: Mutex::new(urls),

@@ -85,7 +85,7 @@ where
             Served::Alone(why, fill) => {
                 let route = Miss::<Keyed<Req, K, V>>::route(miss);
                 let called = self.engine.call_alone(route, why.count(), || alone(fill));
-                called.await.map_err(Error::shed)?.0
+                Box::pin(called).await.map_err(Error::shed)?.0
             }
         }
     }

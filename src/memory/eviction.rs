@@ -4,17 +4,20 @@
 //! each asked for once leaves the hot ones in place. The table has no capacity of its own, because
 //! all shards draw on one budget.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
+
+use nohash_hasher::IntMap;
 
 /// Items on probation are evicted first while they make up over one part in this many.
 const PROBATION_SHARE: usize = 32;
 /// An item that is no longer read survives at most this many rounds of the main queue.
 const MOST_READS: u8 = 3;
 
+/// Its hashes must come from a hasher with a secret seed, since it uses them as they are.
 pub(crate) struct Table<T> {
-    slots: HashMap<u64, Slot<T>, ahash::RandomState>,
+    slots: IntMap<u64, Slot<T>>,
     /// The main queue and that of probation. They hold each item's hash and id, and so may hold
     /// items that have since been removed.
     queues: [VecDeque<(u64, u32)>; 2],
@@ -37,9 +40,9 @@ impl<T> Table<T> {
     /// The bytes that the table takes for an item, when both its map and its queue have just doubled.
     pub const OVERHEAD: usize = 5 * (size_of::<(u64, Slot<T>)>() + size_of::<(u64, u32)>()) / 2;
 
-    pub fn new(hasher: ahash::RandomState) -> Self {
-        let (queues, weights, ghosts, last_id) = Default::default();
-        Self { slots: HashMap::with_hasher(hasher), queues, weights, ghosts, last_id }
+    pub fn new() -> Self {
+        let (slots, queues, weights, ghosts, last_id) = Default::default();
+        Self { slots, queues, weights, ghosts, last_id }
     }
 
     pub fn weight(&self) -> usize {
@@ -142,7 +145,7 @@ mod tests {
     #[test]
     fn items_that_are_read_outlast_a_scan_and_removed_ones_leave_no_trace() {
         let hasher = ahash::RandomState::with_seeds(1, 2, 3, 4);
-        let mut table = Table::new(hasher.clone());
+        let mut table = Table::new();
         for key in 0..10_000 {
             if table.weight() == 100 {
                 assert!(table.evict().is_some_and(|evicted| evicted >= 10));

@@ -69,7 +69,7 @@ pub(crate) struct OriginPermit {
     route: Route,
     /// While nothing is near a limit, a call takes its slot only when it first has to wait. Those
     /// that end at once then write to nothing that threads share.
-    slot: Option<Slot>,
+    slot: Option<Box<Slot>>,
     _breaker: Option<BreakerPermit>,
 }
 
@@ -162,12 +162,12 @@ impl Gate {
     /// for the very permit that waits for it.
     pub fn overdraw(&self, route: Route) -> OriginPermit {
         let slot = (!self.scheduler.is_quiet()).then(|| self.scheduler.overdraw(self.lane(route)));
-        OriginPermit { route, slot, _breaker: None }
+        OriginPermit { route, slot: slot.map(Box::new), _breaker: None }
     }
 
     /// Counts a call that has had to wait, and so is running beside others.
     pub fn count(&self, permit: &mut OriginPermit) {
-        permit.slot.get_or_insert_with(|| self.scheduler.overdraw(self.lane(permit.route)));
+        permit.slot.get_or_insert_with(|| self.scheduler.overdraw(self.lane(permit.route)).into());
     }
 
     pub fn record(&self, key: u64, failed: bool) {
@@ -218,7 +218,11 @@ impl Gate {
         key: Option<u64>,
     ) -> Result<OriginPermit, Refusal> {
         let enter = |breaker: &Arc<Breaker>| breaker.try_enter(key).ok_or(Refusal::CircuitOpen);
-        Ok(OriginPermit { route, slot, _breaker: self.breaker.as_ref().map(enter).transpose()? })
+        Ok(OriginPermit {
+            route,
+            slot: slot.map(Box::new),
+            _breaker: self.breaker.as_ref().map(enter).transpose()?,
+        })
     }
 }
 
@@ -226,6 +230,10 @@ impl OriginPermit {
     /// Says how its call went, and whether a caller had stayed. A call that is dropped first counts as wasted.
     pub fn conclude(&mut self, has_succeeded: bool, is_wanted: bool) {
         self.slot.iter_mut().for_each(|slot| slot.conclude(has_succeeded, is_wanted));
+    }
+
+    pub fn is_unconfirmed(&self) -> bool {
+        self.slot.as_ref().is_some_and(|slot| slot.is_unconfirmed())
     }
 
     /// Waits for the call's turn across the fleet, if the budget is shared by one.
@@ -239,7 +247,7 @@ impl OriginPermit {
     /// What is left of the permit of a call that has succeeded, while its body goes at a reader's pace.
     /// That pace says nothing of the origin, so the call leaves its lane and only a cap still counts it.
     pub fn for_body(self, longest_silence: Duration) -> Option<BodyPermit> {
-        let mut slot = self.slot?;
+        let mut slot = *self.slot?;
         slot.conclude(true, true);
         slot.is_capped().then(|| {
             slot.release(false);

@@ -25,7 +25,7 @@ pub(crate) use breaker::Breaker;
 pub use breaker::{CircuitBreaker, CircuitState};
 pub use budget::{OriginBudget, OriginBudgetBuilder};
 pub use gate::Shed;
-pub(crate) use gate::{Admission, Gate, OriginPermit, Refusal};
+pub(crate) use gate::{Admission, Gate, OriginPermit, QueuedCall, Refusal};
 pub(crate) use lane::Route;
 pub(crate) use quota::{Quota, QuotaPermit};
 #[cfg(feature = "redis")]

@@ -6,7 +6,7 @@ use super::guard::CallGuard;
 use super::stack::CallStack;
 use crate::engine::context::Context;
 use crate::observe::Count;
-use crate::origin::{Admission, BodyPermit, OriginPermit, Refusal, Route, Shed};
+use crate::origin::{Admission, BodyPermit, OriginPermit, Place, QueuedCall, Refusal, Route, Shed};
 use crate::protocol::Protocol;
 
 impl<P: Protocol> CallGuard<P> {
@@ -22,6 +22,29 @@ impl<P: Protocol> CallGuard<P> {
             Ok(Admission::Now(permit)) => return Some(Ok(permit)),
             Err(refusal) => return Some(Err(refusal)),
         };
+        // The box spares the many calls that go at once the room for this future.
+        Box::pin(self.wait_in_queue(place, turn)).await
+    }
+
+    /// Waits for the call's turn across the fleet. Gives `None` if everyone who wanted it has left.
+    pub(super) async fn confirm(
+        &self,
+        permit: OriginPermit,
+        is_refresh: bool,
+    ) -> Option<Result<OriginPermit, Refusal>> {
+        tokio::select! {
+            biased;
+            confirmed = permit.confirm() => Some(confirmed),
+            () = self.flight.until(|state| (!state.is_attended()).then_some(())), if !is_refresh => None,
+        }
+    }
+
+    async fn wait_in_queue(
+        &self,
+        place: Place,
+        turn: QueuedCall<'_>,
+    ) -> Option<Result<OriginPermit, Refusal>> {
+        let (gate, flight) = (&self.context.settings.gate, &self.flight);
         flight.apply(|state| state.enqueue(self.sequence, place));
         let _queued = self.context.observer.queued.raise();
         let leaves_queue = flight.until(|state| {

@@ -8,7 +8,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, Either, select};
+use futures_util::future::{BoxFuture, Either, poll_immediate, select};
 use tracing::Instrument;
 use tracing::field::Empty;
 
@@ -82,11 +82,14 @@ pub(in crate::engine) fn task_of<P: Protocol, F: Fill<P>>(
         let in_flight = (!supervisor.is_batched).then(|| observer.begin_origin_call());
         cause.inspect(|cause| observer.count(Count::Refresh(*cause)));
         let panic = {
-            // Both futures are large, so they are pinned where they are made.
-            let (run, watch) = (pin!(fill.run(&mut call)), pin!(supervisor.watch(background)));
-            match select(AssertUnwindSafe(run).catch_unwind(), watch).await {
-                Either::Left((result, _)) => result.err(),
-                Either::Right(_) => None,
+            let mut run = pin!(AssertUnwindSafe(fill.run(&mut call)).catch_unwind());
+            match poll_immediate(&mut run).await {
+                Some(result) => result.err(),
+                // The box spares the calls that end at once the room for the supervisor's timers.
+                None => match select(run, Box::pin(supervisor.watch(background))).await {
+                    Either::Left((result, _)) => result.err(),
+                    Either::Right(_) => None,
+                },
             }
         };
         observer.time_fill(started);
@@ -134,12 +137,13 @@ impl<P: Protocol, R> Call<P, R> {
             None => self.guard.admit().await,
         };
         let confirmed = match admitted {
-            Some(Ok(permit)) => tokio::select! {
-                biased;
-                confirmed = permit.confirm() => confirmed,
-                () = self.guard.flight.until(|state| (!state.is_attended()).then_some(())), if !is_refresh => return false,
-            },
-            Some(Err(refusal)) => Err(refusal),
+            Some(Ok(permit)) if permit.is_unconfirmed() => {
+                let Some(confirmed) = Box::pin(self.guard.confirm(permit, is_refresh)).await else {
+                    return false;
+                };
+                confirmed
+            }
+            Some(admitted) => admitted,
             None => return false,
         };
         match confirmed {

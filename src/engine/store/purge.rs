@@ -64,7 +64,7 @@ impl<P: Protocol> Store<P> {
             shard.soft_purged_before = at;
             (severity == Severity::Remove).then_some(())?;
             shard.entries = 0;
-            let items = std::mem::replace(&mut shard.items, Table::new(self.hasher.clone()));
+            let items = std::mem::replace(&mut shard.items, Table::new());
             let index = std::mem::replace(
                 &mut shard.entries_by_label,
                 LabelIndex::new(self.hasher.clone()),

@@ -1,9 +1,9 @@
 //! One shard's entries, flights and indexes, which one lock guards.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use equivalent::Equivalent;
+use nohash_hasher::IntMap;
 use tokio::time::Instant;
 
 use super::setbacks::{FirstSetbacks, Setback};
@@ -139,10 +139,10 @@ pub(in crate::engine) struct Shard<P: Protocol> {
     pub(super) items: Table<Item<P>>,
     pub(super) entries_by_label: LabelIndex,
     pub(super) entries: usize,
-    flights: HashMap<u64, Arc<Flight<P>>, ahash::RandomState>,
+    flights: IntMap<u64, Arc<Flight<P>>>,
     flights_by_label: LabelIndex,
     /// The flights that a purge has unlisted, for as long as their calls run and are not late.
-    overtaken: HashMap<u64, Vec<Arc<Flight<P>>>, ahash::RandomState>,
+    overtaken: IntMap<u64, Vec<Arc<Flight<P>>>>,
     pub first_setbacks: Box<FirstSetbacks>,
     purges: PurgeLog,
     last_sequence: Sequence,
@@ -155,12 +155,12 @@ pub(in crate::engine) struct Shard<P: Protocol> {
 impl<P: Protocol> Shard<P> {
     pub(super) fn new(hasher: &ahash::RandomState) -> Self {
         Self {
-            items: Table::new(hasher.clone()),
+            items: Table::new(),
             entries_by_label: LabelIndex::new(hasher.clone()),
             entries: 0,
-            flights: HashMap::with_hasher(hasher.clone()),
+            flights: IntMap::default(),
             flights_by_label: LabelIndex::new(hasher.clone()),
-            overtaken: HashMap::with_hasher(hasher.clone()),
+            overtaken: IntMap::default(),
             first_setbacks: Box::new(FirstSetbacks::new()),
             purges: PurgeLog::default(),
             last_sequence: 0,

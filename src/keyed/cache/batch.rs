@@ -8,7 +8,8 @@ use std::hash::Hash;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::BoxFuture;
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Either};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -161,9 +162,12 @@ impl<K: Key, V: Clone + Send + Sync + 'static> Fill<Keyed<K, K, V>> for Ticket<K
             }
         };
         // A single get did not choose its company, so it is not left hanging on a stranger's key.
-        let limit =
-            if gathering.lingers { call.context().settings.fill_timeout } else { Duration::MAX };
-        let outcome = async { timeout(limit, outcome).await.ok()?.ok() };
+        let outcome = match gathering.lingers {
+            true => Either::Left(
+                timeout(call.context().settings.fill_timeout, outcome).map(|it| it.ok()?.ok()),
+            ),
+            false => Either::Right(outcome.map(Result::ok)),
+        };
         let receiver = lock(&gathering.receiver).take();
         match receiver {
             Some(receiver) => call.spawn_batch(self.batcher.run(gathering, receiver)),

@@ -67,11 +67,10 @@ where
         E: Send + Sync + 'static,
     {
         let understands = |error: &Error| error.loaded::<E>().is_some();
-        let answer = match self.hit(key, understands) {
-            Some(answer) => Either::Left(ready(answer)),
+        match self.hit(key, understands) {
+            Some(answer) => Either::Left(ready(answer.map_err(CacheError::of))),
             None => Either::Right(self.miss(key.to_owned(), understands, load)),
-        };
-        answer.map_err(CacheError::of)
+        }
     }
 
     /// The values of many keys. `load` is given those that are neither stored nor in flight, in one call.
@@ -146,11 +145,13 @@ where
         key: K,
         understands: fn(&Error) -> bool,
         load: impl FnOnce() -> F + Send + 'static,
-    ) -> BoxFuture<'static, Result<V, Error>> {
+    ) -> BoxFuture<'static, Result<V, CacheError<E>>> {
         let (guard, miss) =
             (self.0.local(), KeyedMiss { understands, ..KeyedMiss::new(ServiceKey::lone(key)) });
         let fill = Load(|| load().map_err(Error::of_loader));
-        Box::pin(async move { guard.serve(&miss, fill, |Load(load)| load()).await })
+        Box::pin(async move {
+            guard.serve(&miss, fill, |Load(load)| load()).await.map_err(CacheError::of)
+        })
     }
 
     #[inline]
