@@ -1,7 +1,10 @@
 //! The HTTP races.
 
 use axum::Router;
+use bytes::Bytes;
+use http_body_util::Empty;
 use tower::Layer;
+use tower_stampede::StampedeGuardLayer;
 
 use crate::harness::{Contender, Race};
 use crate::herd::{Broadcast, Gate, release};
@@ -57,6 +60,7 @@ pub fn races() -> Vec<Race> {
         .warmed_by(1_000_000),
         Race::new("HTTP hit through an axum Router", routers),
         Race::new("HTTP hit with Vary", pair(Kind::Vary)),
+        Race::new("HTTP hit for one user", private),
         Race::new("HTTP 304 from the store", pair(Kind::Conditional)),
         Race::new("HTTP stale hit", pair(Kind::Stale)),
         Race::new("HTTP stale hit", pair(Kind::Stale)).on_threads(2),
@@ -71,6 +75,19 @@ pub fn races() -> Vec<Race> {
         Race::new("HTTP miss, 4 MiB rendered, store full", misses(Kind::Rendered, 4 << 20))
             .warmed_by(100),
         Race::new("Releasing 10,000 HTTP waiters", herd).warmed_by(1),
+    ]
+}
+
+/// The request has credentials, which would otherwise make it bypass.
+fn private() -> Vec<Contender> {
+    let workload = Workload { kind: Kind::Bypass, ..USUAL };
+    let server =
+        guard_layer(workload).derive().private().key_on_cookie("*").build().layer(Origin(workload));
+    let client = StampedeGuardLayer::http_client().ttl(TTL).build().layer(Origin(workload));
+    vec![
+        floor(workload),
+        contender::<_, Empty<Bytes>, _>("private()", workload, server),
+        contender::<_, Empty<Bytes>, _>("http_client()", workload, client),
     ]
 }
 

@@ -133,10 +133,15 @@ impl Gate {
         }
     }
 
-    /// A permit for a call that is not to wait.
+    /// A permit for a refresh, which is not to wait.
     pub fn try_enter(&self, route: Route, key: u64) -> Option<OriginPermit> {
         self.check_breaker(Some(key)).ok()?;
-        self.permit(route, Some(self.scheduler.try_acquire(self.lane(route))?), Some(key)).ok()
+        self.permit(
+            route,
+            Some(self.scheduler.try_acquire(self.lane(route))?.for_refresh()),
+            Some(key),
+        )
+        .ok()
     }
 
     /// A permit, or a place in the queue, for a call that `demand` requests wait for.

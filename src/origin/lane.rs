@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::limit::{Ending, Limit};
-use super::queue::Queue;
+use super::queue::{OVERRUN, Queue};
 use super::sample::SampleId;
 
 /// A call is late once it has run this many times as long as the slowest of its route's recent calls.
@@ -34,7 +34,8 @@ pub(super) struct Lane<T> {
     pub max_wait: Duration,
     /// The longest latency of late. It fades with each faster call.
     slowest: Option<Duration>,
-    last_ended: Option<Instant>,
+    /// The share of the latest calls that ended with all their callers gone.
+    unwanted: f64,
 }
 
 impl<T> Lane<T> {
@@ -45,7 +46,7 @@ impl<T> Lane<T> {
             queue: Queue::default(),
             max_wait,
             slowest: None,
-            last_ended: None,
+            unwanted: 0.0,
         }
     }
 
@@ -73,12 +74,13 @@ impl<T> Lane<T> {
         self.limit()?.begin(running, has_queue, now)
     }
 
-    pub fn end(&mut self, sample: Option<SampleId>, ending: Ending, now: Instant) {
-        (self.running, self.last_ended) = (self.running - 1, Some(now));
+    pub fn end(&mut self, sample: Option<SampleId>, ending: Ending, is_wanted: bool, now: Instant) {
+        self.unwanted += (f64::from(!is_wanted) - self.unwanted) / self.running.max(16) as f64;
+        self.running -= 1;
         if let Ending::Succeeded(latency) = ending {
             self.slowest = Some(latency).max(self.slowest.map(|slowest| slowest - slowest / 256));
         }
-        let (running, is_overrun) = (self.running, self.queue.is_overrun());
+        let (running, is_overrun) = (self.running, self.is_overrun());
         self.limit()
             .into_iter()
             .for_each(|limit| limit.end(sample, ending, running, is_overrun, now));
@@ -86,11 +88,15 @@ impl<T> Lane<T> {
 
     /// Lets the limit of a full lane grow with time. Returns when to ask again.
     pub fn bear_silence(&mut self, now: Instant) -> Option<Instant> {
-        let usual = self.late_after().unwrap_or_default().max(Duration::from_secs(1));
-        let is_hung = self.last_ended.is_some_and(|ended| now - ended >= usual);
+        let hung_after = self.late_after().unwrap_or_default().max(Duration::from_secs(1));
         self.is_full().then_some(())?;
-        let is_overrun = self.queue.is_overrun();
-        Some(self.limit()?.bear_silence(is_hung, is_overrun, now))
+        let is_overrun = self.is_overrun();
+        Some(self.limit()?.bear_silence(hung_after, is_overrun, now))
+    }
+
+    /// Whether callers are giving up, in the queue or after it.
+    fn is_overrun(&self) -> bool {
+        self.queue.is_overrun() || self.unwanted > OVERRUN
     }
 
     pub fn limit(&mut self) -> Option<&mut Limit> {

@@ -54,6 +54,11 @@ pub(super) struct Limit {
     silent_since: Instant,
     /// How often the limit has doubled since a sample last came to an end.
     silences: i32,
+    /// Silence alone takes the limit no higher than this before the next reading.
+    ceiling: usize,
+    last_ended: Option<Instant>,
+    /// The longest that no call has ended, since the origin last had room.
+    longest_pause: Duration,
 }
 
 #[derive(Clone, Copy)]
@@ -98,6 +103,9 @@ impl Limit {
             is_reached: false,
             silent_since: now,
             silences: 0,
+            ceiling: usize::MAX,
+            last_ended: None,
+            longest_pause: Duration::ZERO,
         }
     }
 
@@ -134,6 +142,8 @@ impl Limit {
         is_overrun: bool,
         now: Instant,
     ) {
+        (self.longest_pause, self.last_ended) =
+            (self.longest_pause.max(self.pause(now)), Some(now));
         let latency = self.latency_of(ending, now);
         let Some(reading @ Reading { cost, error, level }) =
             self.sample.end(call, latency, running, now)
@@ -161,8 +171,14 @@ impl Limit {
         self.lowest_level = self.lowest_level.min(level);
         self.was_roomy = self.is_roomy(reading) && best_before.is_finite();
         if self.is_roomy(reading) {
-            self.roomy_at = level;
+            (self.roomy_at, self.longest_pause) = (level, Duration::ZERO);
         }
+        // A slow origin shows late that it is crowded, so while it is at its limit it gets one doubling for each reading.
+        self.ceiling = if self.is_reached {
+            (2.0 * level as f64 / cost.min(1.0)) as usize
+        } else {
+            usize::MAX
+        };
         (self.silent_since, self.silences) = (now, 0);
         self.sample.restart();
     }
@@ -205,8 +221,13 @@ impl Limit {
     }
 
     /// Doubles the limit if calls are queued and nothing shows that it should not. Returns when to
-    /// ask again. `is_hung` says that the route has ended no call for far longer than is usual.
-    pub fn bear_silence(&mut self, is_hung: bool, is_overrun: bool, now: Instant) -> Instant {
+    /// ask again. A route that ends no call for `hung_after` may have begun to hold long polls.
+    pub fn bear_silence(
+        &mut self,
+        hung_after: Duration,
+        is_overrun: bool,
+        now: Instant,
+    ) -> Instant {
         let pause = |silences: i32| FIRST_SILENCE.mul_f64(0.66f64.powi(silences.min(8)));
         let due = self.silent_since + pause(self.silences);
         if now < due {
@@ -214,10 +235,15 @@ impl Limit {
         }
         let looks_roomy = match self.trend {
             Trend::Starting | Trend::Holding { .. } if !is_overrun && self.has_jumped(now) => true,
-            Trend::Starting => self.was_roomy && !self.sample.is_at_least(ROOMY * self.best, now),
+            Trend::Starting => {
+                self.was_roomy
+                    && self.value < self.ceiling
+                    && !self.sample.is_at_least(ROOMY * self.best, now)
+            }
             Trend::Doubting { cost } => !self.sample.is_at_least(ROOMY * cost, now),
             Trend::Falling { .. } | Trend::Holding { .. } => false,
         };
+        let is_hung = !is_overrun && self.pause(now) >= hung_after;
         if is_hung || looks_roomy {
             (self.value, self.silent_since) = (self.value.saturating_mul(2), now);
             self.silences += i32::from(is_hung || self.best.is_infinite());
@@ -237,15 +263,23 @@ impl Limit {
             (level as f64 / (excess / ROOMY).clamp(2.0, if is_sure { 8.0 } else { 2.0 })) as usize;
         let fall = (lower, Trend::Falling { from: level, cost });
         let hold = |samples_left| Trend::Holding { samples_left };
+        let may_have_slowed = !is_overrun && self.has_paused(Duration::ZERO);
         let next;
         (next, self.trend) = match self.trend {
             _ if cost.is_infinite() => fall,
-            // Fewer calls were not much faster, so the cost is the origin's own.
+            // Fewer calls were not much faster.
             Trend::Falling { from, cost: before }
-                if cost > before * (level as f64 / from as f64).powf(0.4) || level <= LEAST =>
+                if cost * if is_roomy { error } else { 1.0 }
+                    > before * (level as f64 / from as f64).powf(0.4)
+                    || level <= LEAST =>
             {
+                // They may have waited behind the pile, so it takes a long fall to show that the cost is the origin's own.
+                if excess > CROWDED && !may_have_slowed && level > LEAST.max(from / 4) {
+                    self.trend = Trend::Falling { from, cost: before.max(cost) };
+                    return lower;
+                }
                 self.best = cost * error.sqrt();
-                if excess > CROWDED {
+                if excess > CROWDED && !is_overrun {
                     (from.max(2 * level), Trend::Starting)
                 } else {
                     (from.min(2 * level), hold(SAMPLES_TO_HOLD))
@@ -281,7 +315,7 @@ impl Limit {
                 let higher = (level as f64 * (aim / excess).min(2.0)).ceil() as usize;
                 (self.value.max(higher), if is_starting { trend } else { hold(SAMPLES_TO_HOLD) })
             }
-            _ if !is_overrun && excess >= JUMP => {
+            _ if may_have_slowed && excess >= JUMP => {
                 (self.value.max(2 * level), Trend::Doubting { cost })
             }
             _ if excess >= if is_overrun { 2.0 } else { CROWDED } => fall,
@@ -300,8 +334,18 @@ impl Limit {
         cost.is_finite() && cost <= ROOMY * self.best * error.sqrt()
     }
 
+    /// The time since a call last ended.
+    fn pause(&self, now: Instant) -> Duration {
+        self.last_ended.map_or(Duration::ZERO, |ended| now - ended)
+    }
+
+    /// An origin that becomes slower at a stroke ends no call for a while, whereas a pile goes on ending them.
+    fn has_paused(&self, so_far: Duration) -> bool {
+        self.longest_pause.max(so_far).as_secs_f64() >= 2.0 * self.best
+    }
+
     fn has_jumped(&self, now: Instant) -> bool {
-        self.sample.is_at_least(JUMP * self.best, now)
+        self.has_paused(self.pause(now)) && self.sample.is_at_least(JUMP * self.best, now)
     }
 
     /// Whether far more calls are running than when the origin last had room.

@@ -6,7 +6,7 @@ use std::collections::{BTreeSet, HashMap};
 use tokio::time::Instant;
 
 /// A queue is overrun when this share of about this many calls is given up.
-const OVERRUN: f64 = 0.1;
+pub(super) const OVERRUN: f64 = 0.1;
 const MEMORY: f64 = 64.0;
 
 pub(super) type CallId = u64;

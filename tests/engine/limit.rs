@@ -125,6 +125,19 @@ async fn long_polls_all_begin_and_delay_no_other_route() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_crowd_of_long_polls_is_not_held_to_the_few_that_came_before() {
+    let origin = Origin::versions(secs(25));
+    let guard = Protocol::Keyed.guard(readme(), &origin);
+    for key in 0..200 {
+        start(&guard, key);
+        sleep(secs(1)).await;
+    }
+    (1000..2500).for_each(|key| drop(start(&guard, key)));
+    sleep(secs(3)).await;
+    assert_eq!(origin.calls(), 1700);
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_origin_that_only_becomes_slower_or_comes_back_loses_next_to_nothing() {
     for change in CHANGES {
         let rig = Protocol::Keyed.rig(readme());
@@ -160,6 +173,6 @@ async fn on_random_origins_it_is_near_the_best_fixed_limit() {
         "of {count} origins, {near_best} are near the best and {as_good_as_none} as good as no limit"
     );
     println!("served: {ours:.3}; with no limit {none:.3}; with the best fixed limit {best:.3}");
-    assert!(ours >= 0.9 * best && ours > none && 4 * near_best >= 3 * count);
+    assert!(ours >= 0.9 * best && ours > none && 6 * near_best >= 5 * count);
     assert!(100 * as_good_as_none >= 95 * count);
 }

@@ -22,7 +22,7 @@ pub(in crate::origin) struct Slot {
     is_unconfirmed: bool,
     pub(super) is_nested: bool,
     quota_permit: Option<QuotaPermit>,
-    /// Whether its call has ended with a caller still there.
+    /// Whether its call has ended with a caller still there, or never had one to lose.
     is_wanted: bool,
 }
 
@@ -49,7 +49,13 @@ impl Slot {
     }
 
     pub fn conclude(&mut self, has_succeeded: bool, is_wanted: bool) {
-        (self.has_succeeded, self.is_wanted) = (Some(has_succeeded), is_wanted);
+        self.has_succeeded = Some(has_succeeded);
+        self.is_wanted |= is_wanted;
+    }
+
+    pub fn for_refresh(mut self) -> Self {
+        self.is_wanted = true;
+        self
     }
 
     pub fn is_unconfirmed(&self) -> bool {
@@ -88,7 +94,7 @@ impl Slot {
                 None => Ending::Dropped(ran),
             };
             let lane = scheduler.lane(&mut state, self.lane, now);
-            lane.end(self.sample, ending, now);
+            lane.end(self.sample, ending, self.is_wanted, now);
             if self.was_queued {
                 lane.queue.note_end(self.is_wanted);
             }
