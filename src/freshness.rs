@@ -131,6 +131,13 @@ impl Freshness {
         })
     }
 
+    /// Fixes the moment of its early refresh, at about where a busy entry's would fall by chance.
+    pub fn without_chance(mut self) -> Self {
+        let early = self.due_at.saturating_sub(self.head_start.saturating_mul(4));
+        self.due_at = early.max(self.quiet_until);
+        Self { quiet_until: self.due_at, head_start: Duration::ZERO, ..self }
+    }
+
     /// Its fields in order, as the shared tier stores them.
     pub fn to_fields(self) -> [Duration; 7] {
         let Self { quiet_until, due_at, fresh_until, stale_until, if_error_until, .. } = self;

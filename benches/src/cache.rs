@@ -49,9 +49,10 @@ async fn origin(key: u64, yields: bool) -> Result<u64, Infallible> {
     Ok(key)
 }
 
-fn caches<K>(
-    entries: u64,
-) -> (Cache<K, u64>, moka::future::Cache<K, u64>, Arc<quick_cache::sync::Cache<K, u64>>)
+type Caches<K> =
+    (Cache<K, u64>, moka::future::Cache<K, u64>, Arc<quick_cache::sync::Cache<K, u64>>);
+
+fn caches<K>(entries: u64) -> Caches<K>
 where
     K: std::hash::Hash + Eq + Clone + Send + Sync + 'static,
 {

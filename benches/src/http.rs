@@ -81,8 +81,12 @@ pub fn races() -> Vec<Race> {
 /// The request has credentials, which would otherwise make it bypass.
 fn private() -> Vec<Contender> {
     let workload = Workload { kind: Kind::Bypass, ..USUAL };
-    let server =
-        guard_layer(workload).derive().private().key_on_cookie("*").build().layer(Origin(workload));
+    let server = guard_layer(workload)
+        .derive()
+        .private()
+        .key_on_cookie("session")
+        .build()
+        .layer(Origin(workload));
     let client = StampedeGuardLayer::http_client().ttl(TTL).build().layer(Origin(workload));
     vec![
         floor(workload),

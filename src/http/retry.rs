@@ -25,7 +25,6 @@ pub(super) enum Lack {
 
 /// The request extension by which an adapter vouches for the service that it calls.
 #[derive(Clone)]
-#[cfg_attr(not(feature = "reqwest"), expect(dead_code))]
 pub(super) struct ReadsNoTaskLocals;
 
 pub(super) enum Step {

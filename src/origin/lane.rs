@@ -22,7 +22,7 @@ pub(crate) enum Route {
 }
 
 pub(super) enum Allowed {
-    Adaptive(Limit),
+    Adaptive(Box<Limit>),
     Fixed(usize),
 }
 

@@ -216,7 +216,11 @@ async fn keys_that_were_loaded_together_stay_together_under_steady_reads() {
         table.loader.get_many(0..50).await.unwrap();
         sleep(ms(100)).await;
     }
-    assert!(table.calls().len() < 100, "{:?}", table.sizes());
+    assert!(
+        table.sizes().len() >= 8 && table.sizes().iter().all(|it| *it == 50),
+        "{:?}",
+        table.sizes()
+    );
 }
 
 #[tokio::test(start_paused = true)]

@@ -152,3 +152,18 @@ async fn a_head_or_a_range_is_sent_as_it_is() {
         assert_eq!(request.send().await.unwrap().status(), 200);
     }
 }
+
+#[tokio::test]
+async fn a_validator_of_one_target_of_a_redirect_does_not_vouch_for_the_next() {
+    let releases = Counter::default();
+    let latest = async move || Redirect::temporary(&format!("/v{}", releases.next().min(2)));
+    let file = async |request: Request| match request.headers().contains_key("if-none-match") {
+        true => response(304, &[], ()),
+        false => response(200, &[("etag", "\"1\"")], request.uri().to_string()),
+    };
+    let address = serve(Router::new().route("/latest", get(latest)).fallback(file)).await;
+    let api = guard().build().reqwest(client("ann"));
+    for expected in ["/v1", "/v2"] {
+        assert_eq!(read(api.get(format!("http://{address}/latest"))).await, expected);
+    }
+}

@@ -243,7 +243,8 @@ impl<P: Protocol> CallGuard<P> {
             }
         }
         let (now, jitter) = (Instant::now(), self.jitter.unwrap_or_else(|| self.context.draw()));
-        let freshness = Freshness::new(expiry, lifetimes, now - self.started, jitter);
+        let freshness = Freshness::new(expiry, lifetimes, now - self.started, jitter)
+            .map(|it| if self.is_batched { it.without_chance() } else { it });
         let keep = freshness.is_some_and(|it| {
             P::can_revalidate(&value) || it.stage(Duration::ZERO) != Stage::Expired
         });

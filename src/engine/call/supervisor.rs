@@ -8,7 +8,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, Either, poll_immediate, select};
+use futures_util::future::{BoxFuture, Either, select};
 use tracing::Instrument;
 use tracing::field::Empty;
 
@@ -82,14 +82,11 @@ pub(in crate::engine) fn task_of<P: Protocol, F: Fill<P>>(
         let in_flight = (!supervisor.is_batched).then(|| observer.begin_origin_call());
         cause.inspect(|cause| observer.count(Count::Refresh(*cause)));
         let panic = {
-            let mut run = pin!(AssertUnwindSafe(fill.run(&mut call)).catch_unwind());
-            match poll_immediate(&mut run).await {
-                Some(result) => result.err(),
-                // The box spares the calls that end at once the room for the supervisor's timers.
-                None => match select(run, Box::pin(supervisor.watch(background))).await {
-                    Either::Left((result, _)) => result.err(),
-                    Either::Right(_) => None,
-                },
+            // The box spares the calls that end at once the room for the supervisor's timers.
+            let watch = pin!(async { Box::pin(supervisor.watch(background)).await });
+            match select(AssertUnwindSafe(pin!(fill.run(&mut call))).catch_unwind(), watch).await {
+                Either::Left((result, _)) => result.err(),
+                Either::Right(_) => None,
             }
         };
         observer.time_fill(started);

@@ -10,7 +10,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::OptionFuture;
-use http::{Extensions, HeaderName, HeaderValue};
+use http::header::{IF_MODIFIED_SINCE, IF_NONE_MATCH};
+use http::{Extensions, HeaderName, HeaderValue, StatusCode};
 use http_body::{Frame, SizeHint};
 use reqwest::{Body, Client, Request, Response, ResponseBuilderExt, Url};
 use reqwest_middleware::{ClientBuilder, ClientWithMiddleware, Error, Middleware, Next};
@@ -19,11 +20,13 @@ use tower::{BoxError, ServiceExt, service_fn};
 use tower_layer::Layer;
 
 use super::HttpClient;
+use crate::http::nesting::SharedCall;
 use crate::http::retry::ReadsNoTaskLocals;
 use crate::{GuardBody, Share, StampedeGuard, StampedeGuardLayer};
 
 /// Carries the URL that redirects led to, since extensions are not stored.
 const FINAL_URL: HeaderName = HeaderName::from_static("stampede-final-url");
+const VALIDATORS: [HeaderName; 2] = [IF_NONE_MATCH, IF_MODIFIED_SINCE];
 
 impl StampedeGuardLayer<HttpClient> {
     /// Guards `client`. The result has the methods of a `reqwest::Client`; make it once, and clone it.
@@ -126,10 +129,21 @@ async fn send(
     client: Client,
     request: http::Request<Body>,
 ) -> reqwest::Result<http::Response<Body>> {
+    let is_shared = request.extensions().get::<SharedCall>().is_some();
     let mut request = Request::try_from(request)?;
     request.body_mut().take_if(|body| body.as_bytes() == Some(b""));
     let asked: Url = request.url().clone();
-    let response = client.execute(request).await?;
+    let again = (is_shared && VALIDATORS.iter().any(|name| request.headers().contains_key(name)))
+        .then(|| request.try_clone());
+    let mut response = client.execute(request).await?;
+    // A redirect may have taken the guard's validators to another resource than the stored one.
+    if let Some(Some(mut again)) = again
+        && response.status() == StatusCode::NOT_MODIFIED
+        && *response.url() != asked
+    {
+        VALIDATORS.iter().for_each(|name| _ = again.headers_mut().remove(name));
+        response = client.execute(again).await?;
+    }
     let redirected =
         (*response.url() != asked).then(|| HeaderValue::try_from(response.url().as_str()));
     let mut response = http::Response::from(response);

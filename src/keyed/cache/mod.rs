@@ -50,9 +50,10 @@ where
 
     /// The key's value, from the store, from another caller's call, or from `load`.
     ///
-    /// The key must hold everything that the value depends on, so give each query a cache of its own.
-    /// `load` owns what it uses, since it may refresh the value after this has returned, or go on for
-    /// other callers after this one has left.
+    /// The key must hold everything that the value depends on, so give each query a cache of its
+    /// own. `load` owns what it uses, since it may refresh the value after this has returned, or go
+    /// on for other callers after this one has left. The store is read when this is called, and not
+    /// when it is awaited.
     #[inline]
     pub fn get_with<Q, E, F, L>(
         &self,

@@ -188,7 +188,7 @@ impl Scheduler {
             let allowed = match id.route {
                 Route::Named(_) if id.is_adaptive => {
                     let busy = state.lanes.values().filter(|lane| lane.running > 0).count();
-                    Allowed::Adaptive(Limit::new(busy, now))
+                    Allowed::Adaptive(Box::new(Limit::new(busy, now)))
                 }
                 Route::Hedges => {
                     let half = self.caps.max_concurrent.map_or(MOST_HEDGES, |max| max / 2);
