@@ -169,7 +169,8 @@ impl Methods {
 
     /// The tags that a call to `path` invalidates.
     pub fn tags_written_at(&self, path: &str) -> Vec<Label> {
-        let write = MethodName::of_path(path).and_then(|name| self.writes.get(&name));
+        let name = (!self.writes.is_empty()).then(|| MethodName::of_path(path)).flatten();
+        let write = name.and_then(|name| self.writes.get(&name));
         write.map(|(_, tags)| tags.clone()).unwrap_or_default()
     }
 

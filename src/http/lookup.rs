@@ -31,8 +31,9 @@ impl<D: Dialect> Guard<Http<D>> {
             () if self.is_warmed(key, admitted, request) => Audience::Anyone,
             () => Audience::Strangers,
         };
+        let mut referer = None;
         loop {
-            write_audience(audience, admitted, request, key);
+            write_audience(audience, admitted, referer, request, key);
             let mut status = CacheStatus::Hit;
             let mut hit = self.engine.hit::<[u8], Vec<u8>, _>(
                 key,
@@ -52,8 +53,15 @@ impl<D: Dialect> Guard<Http<D>> {
                 return hit;
             }
             key.truncate(length);
-            (audience == Audience::Strangers && self.scope.mode() != Mode::Public).then_some(())?;
-            audience = Audience::OneAddress;
+            match audience {
+                Audience::Strangers if self.scope.mode() != Mode::Public => {
+                    audience = Audience::OneAddress
+                }
+                Audience::OneAddress if referer.is_none() => {
+                    referer = Some(self.scope.referer_of_click(&request.headers, admitted)?)
+                }
+                _ => return None,
+            }
         }
     }
 
@@ -92,9 +100,7 @@ impl<D: Dialect> Guard<Http<D>> {
             own_referer = referer.filter(|_| is_only);
             if is_only || !has_address { Audience::OneAddress } else { Audience::Strangers }
         };
-        write_audience(audience, admitted, &head, key);
-        // No header's line starts with `>`.
-        own_referer.inspect(|referer| key.extend([&b">"[..], referer, b"\n"].concat()));
+        write_audience(audience, admitted, own_referer, &head, key);
         let (rules, key, has_own_referer) =
             (self.scope.clone(), Arc::from(&key[..]), own_referer.is_some());
         KeyedRequest {
@@ -154,12 +160,24 @@ impl<D: Dialect> Guard<Http<D>> {
 }
 
 #[inline]
-fn write_audience(audience: Audience, admitted: Admitted, request: &Parts, key: &mut Vec<u8>) {
+fn write_audience(
+    audience: Audience,
+    admitted: Admitted,
+    referer: Option<&[u8]>,
+    request: &Parts,
+    key: &mut Vec<u8>,
+) {
     match audience {
         Audience::OneAddress if !admitted.carriers.is_empty() => {
             admitted.carriers.write_own_key(request, key)
         }
         Audience::Strangers => admitted.carriers.write_strangers_key(key),
         Audience::OneAddress | Audience::Anyone => {}
+    }
+    // No header's line starts with `>`.
+    if let Some(referer) = referer {
+        key.push(b'>');
+        key.extend_from_slice(referer);
+        key.push(b'\n');
     }
 }

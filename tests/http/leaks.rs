@@ -454,3 +454,18 @@ async fn a_link_that_sends_its_visitor_back_does_so_from_the_first_click_with_on
         );
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_visitor_who_clicks_the_same_link_again_gets_a_hit() {
+    let calls = Counter::default();
+    let page = {
+        let calls = calls.clone();
+        async move || calls.next().to_string()
+    };
+    let app = Router::new().route("/", get(page)).layer(readme().build());
+    let click =
+        [("sec-fetch-mode", "navigate"), ("sec-fetch-site", "same-origin"), ("referer", "/from")];
+    for _ in 0..3 {
+        assert_eq!(ask(&app, request("/", &click)).await.body, "1");
+    }
+}
